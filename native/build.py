@@ -1,0 +1,37 @@
+"""Compiles the C core with a C compiler alone. Run directly, it builds into the checkout."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+SOURCE_DIR = Path(__file__).resolve().parent
+PACKAGE_SUBDIR = Path("freeride/bus/_native")
+
+WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-Werror"]
+# After CFLAGS, because the gate's dlsym is only correct as a tail call.
+REQUIRED = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-foptimize-sibling-calls", "-fvisibility=hidden", "-pthread"]
+# -Bsymbolic: the gate hands out its own wrappers, whoever else exports the driver's names.
+SHARED = ["-shared", "-fPIC", "-Wl,-Bsymbolic"]
+TARGETS = {
+    "libfreeride.so": (["page.c"], SHARED),
+    "libfreeride_gate.so": (["page.c", "gate/*.c"], [*SHARED, "-ldl"]),
+    "freeride-supervisor": (["page.c", "supervisor/*.c"], []),
+}
+
+
+def build(root: Path) -> None:
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    if shutil.which(compiler[0]) is None:
+        raise SystemExit(f"FreeRide needs a C compiler, and found no {compiler[0]!r}: install gcc or clang, or set CC")
+    out_dir = root / PACKAGE_SUBDIR
+    out_dir.mkdir(parents=True, exist_ok=True)
+    flags = [*WARNINGS, *shlex.split(os.environ.get("CFLAGS", "")), *REQUIRED]
+    for name, (patterns, link_flags) in TARGETS.items():
+        sources = [str(path) for pattern in patterns for path in sorted(SOURCE_DIR.glob(pattern))]
+        subprocess.run([*compiler, *flags, *sources, *link_flags, "-o", str(out_dir / name)], check=True)
+
+
+if __name__ == "__main__":
+    build(SOURCE_DIR.parent)

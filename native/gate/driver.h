@@ -1,0 +1,70 @@
+/* The little of the CUDA driver API that the gate needs, so that it builds without the toolkit. */
+#ifndef FREERIDE_DRIVER_H
+#define FREERIDE_DRIVER_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef int CUresult;
+typedef unsigned long long CUdeviceptr;
+typedef void *CUstream, *CUevent, *CUfunction, *CUcontext;
+
+#define CUDA_SUCCESS 0
+#define CUDA_ERROR_INVALID_VALUE 1
+#define CUDA_ERROR_NOT_FOUND 500
+#define CUDA_ERROR_NOT_READY 600
+#define CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED 712
+#define CUDA_ERROR_NOT_SUPPORTED 801
+#define CU_STREAM_LEGACY ((CUstream)0x1)
+#define CU_STREAM_PER_THREAD ((CUstream)0x2)
+#define CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM 2u
+#define CU_MEMHOSTREGISTER_PORTABLE_AND_DEVICEMAP 3u
+#define CU_STREAM_CAPTURE_MODE_RELAXED 2
+#define CU_STREAM_MEM_OP_WAIT_VALUE_32 1
+#define CU_STREAM_MEM_OP_WRITE_VALUE_32 2
+#define CU_STREAM_WAIT_VALUE_EQ 1u
+#define CU_POINTER_ATTRIBUTE_MEMORY_TYPE 2
+#define CU_MEMORYTYPE_DEVICE 2u
+
+typedef struct {
+    int operation;
+    CUdeviceptr address;
+    uint64_t value;
+    unsigned flags;
+    uint64_t reserved[2];
+} CUstreamMemOp;
+_Static_assert(sizeof(CUstreamMemOp) == 48, "must match CUstreamBatchMemOpParams");
+
+typedef struct {
+    unsigned grid[3], block[3], shared_bytes;
+    CUstream stream;
+    void *attributes;
+    unsigned attribute_count;
+} CUlaunchConfig;
+
+typedef void (*any_function)(void);
+
+/* The driver's own `name`, remembered in `cache`; NULL if it has none. */
+any_function driver_function(_Atomic any_function *cache, const char *name);
+
+/* Calls the real driver: DRIVER(cuEventQuery, (CUevent), event). */
+#define DRIVER(name, parameters, ...)                                                   \
+    __extension__({                                                                     \
+        static _Atomic any_function cache_;                                             \
+        CUresult(*call_) parameters = (CUresult(*) parameters)driver_function(&cache_, #name); \
+        call_ ? call_(__VA_ARGS__) : CUDA_ERROR_NOT_FOUND;                              \
+    })
+
+/* One of our exports. `base` is the name that cuGetProcAddress knows it by. */
+typedef struct {
+    const char *name, *base;
+    int since_version, per_thread;
+    any_function wrapper;
+} __attribute__((aligned(32))) hook;
+
+#define REGISTER_HOOK(name, base, since_version, per_thread)                 \
+    __attribute__((used, section("freeride_hooks"))) static hook hook_##name = { \
+        #name, #base, since_version, per_thread, (any_function)name}
+
+#endif

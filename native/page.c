@@ -1,0 +1,150 @@
+#include "page.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define NS_PER_S 1000000000u
+/* A shorter lease is used up by the two context switches around it. */
+#define MIN_LEASE_NS 500000u
+
+static uint64_t word_of(uint32_t epoch, uint32_t owner) { return (uint64_t)epoch << 32 | owner; }
+
+uint64_t fr_now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec;
+}
+
+uint64_t fr_page_struct_bytes(void) { return sizeof(fr_page); }
+
+fr_page *fr_page_from_environment(uint32_t *owner) {
+    const char *path = getenv("FREERIDE_PAGE"), *owner_text = getenv("FREERIDE_OWNER");
+    if (!path || !owner_text) return NULL;
+    *owner = (uint32_t)strtoul(owner_text, NULL, 10);
+    if (*owner == FR_NOBODY || *owner > FR_SLOTS) return NULL;
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0) return NULL;
+    fr_page *page = mmap(NULL, FR_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+    return page != MAP_FAILED && page->version == FR_PAGE_VERSION ? page : NULL;
+}
+
+bool fr_doorbell_wait(_Atomic uint32_t *doorbell, uint32_t seen, uint64_t deadline_ns) {
+    struct timespec deadline = {(time_t)(deadline_ns / NS_PER_S), (long)(deadline_ns % NS_PER_S)};
+    long result = syscall(SYS_futex, doorbell, FUTEX_WAIT_BITSET, seen,
+                          deadline_ns == FR_FOREVER ? NULL : &deadline, NULL, FUTEX_BITSET_MATCH_ANY);
+    return result == 0 || errno != EINTR;
+}
+
+void fr_doorbell_ring(_Atomic uint32_t *doorbell) {
+    ++*doorbell;
+    syscall(SYS_futex, doorbell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+static bool is_extended(fr_page *page, uint64_t word) { return page->extended_epoch == fr_epoch(word); }
+
+static uint64_t forecast_lease_end_ns(fr_page *page, uint32_t owner) {
+    uint64_t end_ns = page->forecast_end_ns, lead_ns = fr_slot_of(page, owner)->lead_ns;
+    return end_ns > lead_ns ? end_ns - lead_ns : 0;
+}
+
+uint64_t fr_lease_end_ns(fr_page *page, uint64_t word) {
+    return is_extended(page, word) ? page->extended_end_ns : forecast_lease_end_ns(page, fr_owner(word));
+}
+
+static void announce_lease(fr_page *page, uint32_t owner) {
+    fr_slot *slot = fr_slot_of(page, owner);
+    slot->leases++;
+    fr_doorbell_ring(&slot->doorbell);
+}
+
+static bool is_task(uint32_t owner) { return owner != FR_NOBODY && owner <= FR_SLOTS; }
+
+uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {
+    if (page->word != word_of(ticket, FR_NOBODY) || ticket % 2) return 0;
+    uint64_t now_ns = fr_now_ns();
+    page->forecast_end_ns = now_ns + forecast_ns;
+    fr_bubble *bubble = &page->bubbles[page->bubble_count % FR_BUBBLE_RING];
+    bubble->open_ns = now_ns;
+    bubble->forecast_ns = forecast_ns;
+    bubble->close_ns = 0;
+    bubble->epoch = ticket + 1;
+
+    uint32_t owner = page->heir;
+    if (!is_task(owner) || forecast_lease_end_ns(page, owner) < now_ns + MIN_LEASE_NS) owner = FR_NOBODY;
+    page->word = word_of(ticket + 1, owner);
+    return now_ns;
+}
+
+void fr_announce(fr_page *page) {
+    uint32_t owner = fr_owner(page->word);
+    if (is_task(owner)) announce_lease(page, owner);
+}
+
+uint64_t fr_close(fr_page *page) {
+    uint32_t epoch = fr_epoch(page->word);
+    uint32_t owner = fr_owner(atomic_exchange(&page->word, word_of((epoch + 2) & ~1u, FR_NOBODY)));
+    if (epoch % 2 == 0) return 0;
+    uint64_t now_ns = fr_now_ns();
+    fr_bubble *bubble = &page->bubbles[page->bubble_count % FR_BUBBLE_RING];
+    uint64_t length_ns = now_ns - bubble->open_ns;
+    bubble->close_ns = now_ns;
+    page->bubble_total_ns += length_ns;
+    page->bubble_count++;
+    /* Usually the lease has already ended, and the trainer pays for no system call. */
+    if (is_task(owner)) fr_doorbell_ring(&fr_slot_of(page, owner)->doorbell);
+    return length_ns;
+}
+
+bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns) {
+    if (epoch % 2 == 0 || !is_task(owner)) return false;
+    if (until_ns) {
+        /* Tagged with its epoch, a late extension cannot lengthen the next bubble's lease. */
+        page->extended_end_ns = until_ns;
+        page->extended_epoch = epoch;
+    }
+    if (fr_lease_end_ns(page, word_of(epoch, owner)) < fr_now_ns() + MIN_LEASE_NS) return false;
+    uint64_t found = word_of(epoch, FR_NOBODY);
+    if (!atomic_compare_exchange_strong(&page->word, &found, word_of(epoch, owner)))
+        return found == word_of(epoch, owner);
+    announce_lease(page, owner);
+    return true;
+}
+
+bool fr_revoke(fr_page *page, uint64_t word) {
+    uint32_t owner = fr_owner(word);
+    if (!is_task(owner)) return false;
+    if (!atomic_compare_exchange_strong(&page->word, &word, word_of(fr_epoch(word), FR_NOBODY))) return false;
+    fr_doorbell_ring(&fr_slot_of(page, owner)->doorbell);
+    return true;
+}
+
+static bool holds_enough(fr_page *page, uint32_t owner, uint64_t need_ns) {
+    uint64_t word = page->word;
+    if (fr_owner(word) != owner) return false;
+    /* Nobody knows when an overdue wait will end, so there is no better moment to wait for. */
+    if (is_extended(page, word)) return true;
+    uint64_t longest_ns = page->longest_ns, lead_ns = fr_slot_of(page, owner)->lead_ns;
+    uint64_t best_ns = longest_ns > lead_ns ? longest_ns - lead_ns : 0;
+    if (need_ns > best_ns / 10 * 9) need_ns = best_ns / 4 * 3;
+    return fr_lease_end_ns(page, word) > fr_now_ns() + need_ns;
+}
+
+bool fr_await_lease(fr_page *page, uint32_t owner, uint64_t need_ns, bool park, uint64_t deadline_ns) {
+    fr_slot *slot = fr_slot_of(page, owner);
+    for (;;) {
+        uint32_t seen = slot->doorbell;
+        /* HELD goes first: if the lease ends after the check, the supervisor must see it. */
+        if (park) slot->host = FR_HOST_HELD;
+        if (holds_enough(page, owner, need_ns)) return true;
+        if (park) slot->host = FR_HOST_PARKED;
+        if (!fr_doorbell_wait(&slot->doorbell, seen, deadline_ns) || fr_now_ns() >= deadline_ns) return false;
+    }
+}

@@ -1,0 +1,106 @@
+/* The page that a trainer, its agent and the side tasks of one device share.
+ *
+ * `word` is the truth about the device: an epoch in the high half (odd while the trainer offers a
+ * bubble) and the owner in the low half, which is what a gated GPU stream waits on. Only the trainer
+ * changes the epoch. Everyone else changes the owner alone, by compare-and-swap, so a late grant
+ * always loses against a close. Nobody ever waits for another process here.
+ *
+ * Every other field has one writer, named beside it. freeride/bus/native.py mirrors this layout.
+ */
+#ifndef FREERIDE_PAGE_H
+#define FREERIDE_PAGE_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define FR_EXPORT __attribute__((visibility("default")))
+
+#define FR_PAGE_VERSION 1u
+#define FR_PAGE_BYTES 65536u
+#define FR_SLOTS 8u
+#define FR_BUBBLE_RING 256u
+#define FR_DRAIN_RING 128u
+#define FR_NOBODY 0u /* owners are 1 to FR_SLOTS */
+#define FR_FOREVER UINT64_MAX
+#define FR_NEED_LONGEST UINT64_MAX
+
+enum fr_host {
+    FR_HOST_FREE,   /* host work that may run at any time */
+    FR_HOST_HELD,   /* stopped by signal between leases */
+    FR_HOST_PARKED, /* asleep on the doorbell, so no signal is needed */
+};
+
+typedef struct {
+    _Atomic uint64_t epoch, open_ns, forecast_ns, close_ns;
+} fr_bubble;
+
+/* How long the GPU ran on after one lease. */
+typedef struct {
+    _Atomic uint64_t epoch, lease_end_ns, closed_ns, idle_ns;
+} fr_drain;
+
+typedef struct {
+    _Atomic uint32_t doorbell; /* futex; anyone rings it after changing what the slot may do */
+    _Atomic uint32_t host;     /* task: an fr_host */
+    _Atomic uint32_t released; /* agent: nothing to protect, so never stop the task */
+    _Atomic uint32_t leases;   /* whoever grants: a count */
+    _Atomic uint64_t lead_ns;  /* agent: how long before a forecast end the lease stops */
+    _Atomic uint64_t stopped_ns;  /* supervisor: time spent under SIGSTOP */
+    _Atomic uint64_t steps;       /* task */
+    _Atomic uint64_t total;       /* task: 0 if unknown */
+    _Atomic uint64_t drain_count; /* supervisor */
+    _Atomic uint32_t gpu_mark;    /* the GPU: 2n on reaching wait n, 2n + 1 on passing it */
+    _Atomic uint32_t gpu_queued;  /* gate: the last n that it queued */
+    fr_drain drains[FR_DRAIN_RING]; /* supervisor */
+} fr_slot;
+
+typedef struct {
+    _Atomic uint64_t word;
+    _Atomic uint32_t version;         /* agent, before the file gets its name */
+    _Atomic uint32_t heir;            /* agent: who owns the next bubble from its first instant */
+    _Atomic uint64_t longest_ns;      /* agent: the longest recent forecast */
+    _Atomic uint64_t extended_epoch;  /* agent: the bubble that outlasted its forecast... */
+    _Atomic uint64_t extended_end_ns; /* ...and where its current short lease ends */
+    _Atomic uint64_t forecast_end_ns; /* trainer: of the open bubble */
+    _Atomic uint64_t bubble_count;    /* trainer: finished bubbles */
+    _Atomic uint64_t bubble_total_ns; /* trainer */
+    fr_bubble bubbles[FR_BUBBLE_RING]; /* trainer: the open one is at bubble_count */
+    fr_slot slots[FR_SLOTS];
+} fr_page;
+
+_Static_assert(sizeof(fr_page) <= FR_PAGE_BYTES, "the page outgrew its file");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the GPU reads the owner at offset 0");
+
+static inline uint32_t fr_epoch(uint64_t word) { return (uint32_t)(word >> 32); }
+static inline uint32_t fr_owner(uint64_t word) { return (uint32_t)word; }
+static inline fr_slot *fr_slot_of(fr_page *page, uint32_t owner) { return &page->slots[owner - 1]; }
+
+uint64_t fr_now_ns(void);
+/* Maps the page and reads the owner that the agent put in a task's environment; NULL on failure. */
+fr_page *fr_page_from_environment(uint32_t *owner);
+/* Sleeps while the doorbell reads `seen`. False if a signal handler ran. */
+FR_EXPORT bool fr_doorbell_wait(_Atomic uint32_t *doorbell, uint32_t seen, uint64_t deadline_ns);
+FR_EXPORT void fr_doorbell_ring(_Atomic uint32_t *doorbell);
+FR_EXPORT uint64_t fr_page_struct_bytes(void);
+
+/* Trainer. Calls to these three never overlap. */
+/* Offers the device if the epoch is still `ticket`. Returns the time, or 0 if a close came first. */
+FR_EXPORT uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns);
+/* Wakes the task that fr_open made the owner. On a shared core, that should be the trainer's last act. */
+FR_EXPORT void fr_announce(fr_page *page);
+/* Takes the device back and voids every ticket. Returns the bubble's length, 0 if none was open. */
+FR_EXPORT uint64_t fr_close(fr_page *page);
+
+/* Agent. Lends bubble `epoch` until `until_ns`, or until its forecast end if that is 0. */
+FR_EXPORT bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns);
+/* Agent and supervisor. Ends the lease that `word` describes, if it still stands. */
+FR_EXPORT bool fr_revoke(fr_page *page, uint64_t word);
+uint64_t fr_lease_end_ns(fr_page *page, uint64_t word);
+
+/* Task. Sleeps until it holds a lease with `need_ns` left, or most of the longest bubble if none is
+ * that long. False after a signal or at the deadline. `park` is for a task with one thread of work. */
+FR_EXPORT bool fr_await_lease(fr_page *page, uint32_t owner, uint64_t need_ns, bool park,
+                              uint64_t deadline_ns);
+
+#endif

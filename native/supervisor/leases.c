@@ -1,0 +1,95 @@
+#include "leases.h"
+
+#include <signal.h>
+#include <sys/prctl.h>
+
+#include "tree.h"
+
+/* A gated host may go on filling its queue for this long. After that it would only spin. */
+#define RUN_AHEAD_NS 5000000u
+#define DRAIN_POLL_NS 15000u
+/* After one stream reaches a wait, how long another may take to follow it. */
+#define DRAIN_QUIET_NS 300000u
+
+typedef struct {
+    bool active;
+    uint32_t epoch, mark;
+    uint64_t lease_end_ns, closed_ns, changed_ns;
+} drain_watch;
+
+static uint64_t earlier(uint64_t a_ns, uint64_t b_ns) { return a_ns < b_ns ? a_ns : b_ns; }
+
+static drain_watch watch_drain(fr_slot *slot, uint32_t epoch, uint64_t lease_end_ns, uint64_t closed_ns) {
+    uint32_t mark = slot->gpu_mark, queued = slot->gpu_queued;
+    /* With no wait queued behind the running work, nothing will mark its end. */
+    bool will_be_marked = queued && mark != 2 * queued + 1;
+    return (drain_watch){will_be_marked, epoch, mark, lease_end_ns, closed_ns, fr_now_ns()};
+}
+
+/* Returns when to look again. `cut_short` means that the next lease has begun. */
+static uint64_t poll_drain(fr_slot *slot, drain_watch *watch, bool cut_short) {
+    if (!watch->active) return FR_FOREVER;
+    uint32_t mark = cut_short ? watch->mark : slot->gpu_mark;
+    uint64_t now_ns = fr_now_ns();
+    if (mark != watch->mark || mark % 2) watch->changed_ns = now_ns;
+    watch->mark = mark;
+    if (!cut_short && now_ns - watch->changed_ns < DRAIN_QUIET_NS)
+        return now_ns + DRAIN_POLL_NS + (now_ns - watch->closed_ns) / 64;
+    fr_drain *drain = &slot->drains[slot->drain_count % FR_DRAIN_RING];
+    drain->epoch = watch->epoch;
+    drain->lease_end_ns = watch->lease_end_ns;
+    drain->closed_ns = watch->closed_ns;
+    drain->idle_ns = watch->changed_ns;
+    slot->drain_count++;
+    watch->active = false;
+    return FR_FOREVER;
+}
+
+/* The trainer's own time for a close is earlier than the moment we wake up to it. */
+static uint64_t closed_at_ns(fr_page *page, uint32_t epoch, uint64_t now_ns) {
+    fr_bubble *last = &page->bubbles[(page->bubble_count - 1) % FR_BUBBLE_RING];
+    uint64_t close_ns = last->close_ns;
+    return last->epoch == epoch && close_ns ? earlier(close_ns, now_ns) : now_ns;
+}
+
+void enforce_leases(fr_page *page, uint32_t owner, bool gated) {
+    fr_slot *slot = fr_slot_of(page, owner);
+    prctl(PR_SET_TIMERSLACK, 1); /* the default would add 50 us to every close */
+    drain_watch drain = {0};
+    uint64_t held_word = 0, lease_end_ns = 0, stop_at_ns = 0, stopped_at_ns = 0;
+    for (;;) {
+        uint32_t seen = slot->doorbell;
+        uint64_t word = page->word, now_ns = fr_now_ns(), wake_ns = FR_FOREVER;
+        bool holds = fr_owner(word) == owner;
+        if (holds) {
+            held_word = word;
+            wake_ns = lease_end_ns = fr_lease_end_ns(page, word);
+            poll_drain(slot, &drain, true);
+            if (now_ns >= lease_end_ns) {
+                fr_revoke(page, word);
+                continue;
+            }
+        } else if (held_word) {
+            uint32_t epoch = fr_epoch(held_word);
+            if (gated) drain = watch_drain(slot, epoch, lease_end_ns, closed_at_ns(page, epoch, now_ns));
+            stop_at_ns = now_ns + (gated ? RUN_AHEAD_NS : 0);
+            held_word = 0;
+        }
+
+        if (holds || slot->released) {
+            if (stopped_at_ns) {
+                slot->stopped_ns += now_ns - stopped_at_ns;
+                stopped_at_ns = 0;
+                tree_signal(SIGCONT);
+            }
+        } else if (!stopped_at_ns && slot->host == FR_HOST_HELD) {
+            if (now_ns >= stop_at_ns) {
+                tree_signal(SIGSTOP);
+                stopped_at_ns = now_ns;
+            } else {
+                wake_ns = stop_at_ns;
+            }
+        }
+        fr_doorbell_wait(&slot->doorbell, seen, earlier(wake_ns, poll_drain(slot, &drain, false)));
+    }
+}

@@ -1,0 +1,106 @@
+#include "tree.h"
+
+#include <dirent.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MAX_GROUPS 1024
+#define MAX_DEPTH 4096
+
+typedef struct {
+    pid_t pid;
+    bool ours;
+} known_process;
+
+/* The last scan, by rising pid as /proc lists them: a busy node's strangers are read only once. */
+static known_process *known;
+static size_t known_count;
+
+static pthread_mutex_t groups_lock = PTHREAD_MUTEX_INITIALIZER;
+static pid_t groups[MAX_GROUPS];
+static size_t group_count;
+static bool stopped;
+
+static pid_t parent_of(pid_t pid) {
+    char path[32], line[512];
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "re");
+    if (!file) return -1;
+    line[fread(line, 1, sizeof line - 1, file)] = '\0';
+    fclose(file);
+    const char *after_name = strrchr(line, ')');
+    int parent;
+    return after_name && sscanf(after_name, ") %*c %d", &parent) == 1 ? parent : -1;
+}
+
+/* 1 or 0, or -1 if an ancestor exited under us. We are a subreaper, so orphans stay below us. */
+static int descends_from_us(pid_t pid) {
+    for (int depth = 0; depth < MAX_DEPTH; depth++) {
+        pid = parent_of(pid);
+        if (pid == getpid()) return 1;
+        if (pid <= 0) return pid;
+    }
+    return -1;
+}
+
+static bool contains(const pid_t *list, size_t count, pid_t group) {
+    for (size_t i = 0; i < count; i++)
+        if (list[i] == group) return true;
+    return false;
+}
+
+static void replace_groups(const pid_t *found, size_t count) {
+    pthread_mutex_lock(&groups_lock);
+    for (size_t i = 0; stopped && i < count; i++)
+        if (!contains(groups, group_count, found[i])) kill(-found[i], SIGSTOP);
+    memcpy(groups, found, count * sizeof *found);
+    group_count = count;
+    pthread_mutex_unlock(&groups_lock);
+}
+
+void tree_start(pid_t first_group) { replace_groups(&first_group, 1); }
+
+void tree_rescan(void) {
+    DIR *proc = opendir("/proc");
+    if (!proc) return;
+    known_process *seen = NULL;
+    size_t seen_count = 0, capacity = 0, cursor = 0, found_count = 0;
+    pid_t found[MAX_GROUPS];
+    for (struct dirent *entry; (entry = readdir(proc));) {
+        pid_t pid = atoi(entry->d_name);
+        if (pid <= 0) continue;
+        while (cursor < known_count && known[cursor].pid < pid) cursor++;
+        bool known_stranger = cursor < known_count && known[cursor].pid == pid && !known[cursor].ours;
+        /* Ours are checked every time, so that a reused pid is never signalled. */
+        int ours = known_stranger ? 0 : descends_from_us(pid);
+        if (ours < 0) ours = descends_from_us(pid);
+        if (ours < 0) continue;
+        pid_t group = ours ? getpgid(pid) : -1;
+        if (group > 1 && group != getpgrp() && found_count < MAX_GROUPS && !contains(found, found_count, group))
+            found[found_count++] = group;
+        if (seen_count == capacity) {
+            known_process *grown = realloc(seen, (2 * capacity + 256) * sizeof *seen);
+            if (!grown) continue;
+            seen = grown;
+            capacity = 2 * capacity + 256;
+        }
+        seen[seen_count++] = (known_process){pid, ours};
+    }
+    closedir(proc);
+    free(known);
+    known = seen;
+    known_count = seen_count;
+    replace_groups(found, found_count);
+}
+
+void tree_signal(int signal_number) {
+    pthread_mutex_lock(&groups_lock);
+    if (signal_number == SIGSTOP || signal_number == SIGCONT) stopped = signal_number == SIGSTOP;
+    for (size_t i = 0; i < group_count; i++) kill(-groups[i], signal_number);
+    pthread_mutex_unlock(&groups_lock);
+}

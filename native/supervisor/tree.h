@@ -1,0 +1,13 @@
+/* The process groups of everything that this process started, however it daemonised itself. */
+#ifndef FREERIDE_TREE_H
+#define FREERIDE_TREE_H
+
+#include <sys/types.h>
+
+void tree_start(pid_t first_group);
+/* Looks for new groups. One thread only; it reads /proc, so it stays off the path of a pause. */
+void tree_rescan(void);
+/* Any thread. Groups found later get the last SIGSTOP too, unless a SIGCONT followed it. */
+void tree_signal(int signal_number);
+
+#endif
