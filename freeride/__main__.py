@@ -1,0 +1,3 @@
+from freeride.cli import main
+
+main()

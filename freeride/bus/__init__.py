@@ -1,0 +1,1 @@
+"""What processes share: the device pages, the messages, and where to find each other."""

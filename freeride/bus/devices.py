@@ -1,0 +1,105 @@
+"""Device names, and the only use of NVML. Inside FreeRide a device is `cpu:N` or a GPU's UUID."""
+
+import functools
+import os
+import re
+from typing import Any, NamedTuple
+
+from freeride.errors import FreeRideError
+
+_CORE = re.compile(r"cpu:(\d{1,4})", re.ASCII)
+_GPU_NUMBER = re.compile(r"(?:cuda:)?(\d{1,4})", re.ASCII)
+_GPU_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class GpuMemory(NamedTuple):
+    total_bytes: int
+    free_bytes: int
+
+
+def core_of(device: str) -> int | None:
+    """None for a GPU."""
+    return int(device[4:]) if device.startswith("cpu:") else None
+
+
+def resolve(name: str | int) -> str:
+    text = str(name).strip()
+    if match := _CORE.fullmatch(text):
+        return f"cpu:{int(match[1])}"
+    if _GPU_UUID.fullmatch(text):
+        return text
+    if match := _GPU_NUMBER.fullmatch(text):
+        found = visible_gpus()[int(match[1]) :][:1]
+    elif text.startswith("GPU-"):
+        found = [uuid for uuid in all_gpus() if uuid.startswith(text)]
+    else:
+        raise FreeRideError(f"{text!r} is not a device: give a GPU's number or UUID, or cpu:N for core N")
+    if len(found) != 1:
+        raise FreeRideError(f"there is no GPU {text} ({len(visible_gpus())} visible): see nvidia-smi -L, or use cpu:N")
+    return found[0]
+
+
+def default_devices() -> list[str]:
+    return visible_gpus() or [f"cpu:{core}" for core in sorted(os.sched_getaffinity(0))]
+
+
+def require_present(device: str) -> None:
+    core = core_of(device)
+    if core is None and device not in all_gpus():
+        raise FreeRideError(f"there is no GPU {device} here: see nvidia-smi -L")
+    if core is not None and not os.path.isdir(f"/sys/devices/system/cpu/cpu{core}"):
+        raise FreeRideError(f"there is no core {core}: this machine has cpu:0 to cpu:{(os.cpu_count() or 1) - 1}")
+
+
+def visible_gpus() -> list[str]:
+    """In CUDA's order. As in CUDA, the list ends at the first entry that names no GPU."""
+    gpus = all_gpus()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return gpus
+    visible: list[str] = []
+    for entry in map(str.strip, listed.split(",")):
+        found = gpus[int(entry) :][:1] if entry.isdecimal() else [uuid for uuid in gpus if uuid.startswith(entry)]
+        if not entry or len(found) != 1:
+            break
+        visible += found
+    return visible
+
+
+@functools.cache
+def _nvml() -> Any:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def all_gpus() -> list[str]:
+    nvml = _nvml()
+    count = nvml.nvmlDeviceGetCount() if nvml else 0
+    return [nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
+
+
+def _query(function: str, uuid: str) -> Any:
+    nvml = _nvml()
+    try:
+        return getattr(nvml, function)(nvml.nvmlDeviceGetHandleByUUID(uuid))
+    except nvml.NVMLError:
+        return None
+
+
+def gpu_memory(uuid: str) -> GpuMemory | None:
+    memory = _query("nvmlDeviceGetMemoryInfo", uuid)
+    return memory and GpuMemory(memory.total, memory.free)
+
+
+def gpu_name(uuid: str) -> str:
+    return _query("nvmlDeviceGetName", uuid) or uuid
+
+
+def gpu_busy_share(uuid: str) -> float | None:
+    rates = _query("nvmlDeviceGetUtilizationRates", uuid)
+    return None if rates is None else float(rates.gpu) / 100

@@ -1,0 +1,80 @@
+"""The C core, and a mirror of the layout in native/page.h, which documents each field."""
+
+import ctypes
+import functools
+from ctypes import c_bool, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+
+from freeride.errors import FreeRideError
+
+NATIVE_DIR = Path(__file__).parent / "_native"
+GATE_LIBRARY = NATIVE_DIR / "libfreeride_gate.so"
+SUPERVISOR = NATIVE_DIR / "freeride-supervisor"
+
+PAGE_VERSION = 1
+PAGE_BYTES = 65536
+SLOTS = 8
+BUBBLE_RING = 256
+DRAIN_RING = 128
+NOBODY = 0
+FOREVER = NEED_LONGEST = 2**64 - 1
+HOST_FREE, HOST_HELD, HOST_PARKED = range(3)
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class BubbleFields(ctypes.Structure):
+    _fields_ = _fields(c_uint64, "epoch open_ns forecast_ns close_ns")
+
+
+class DrainFields(ctypes.Structure):
+    _fields_ = _fields(c_uint64, "epoch lease_end_ns closed_ns idle_ns")
+
+
+class SlotFields(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_uint32, "doorbell host released leases"),
+        *_fields(c_uint64, "lead_ns stopped_ns steps total drain_count"),
+        *_fields(c_uint32, "gpu_mark gpu_queued"),
+        ("drains", DrainFields * DRAIN_RING),
+    )
+
+
+class PageFields(ctypes.Structure):
+    _fields_ = (
+        ("word", c_uint64),
+        *_fields(c_uint32, "version heir"),
+        *_fields(c_uint64, "longest_ns extended_epoch extended_end_ns forecast_end_ns bubble_count bubble_total_ns"),
+        ("bubbles", BubbleFields * BUBBLE_RING),
+        ("slots", SlotFields * SLOTS),
+    )
+
+
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "fr_page_struct_bytes": (c_uint64, []),
+    "fr_doorbell_wait": (c_bool, [c_void_p, c_uint32, c_uint64]),
+    "fr_doorbell_ring": (None, [c_void_p]),
+    "fr_open": (c_uint64, [c_void_p, c_uint32, c_uint64]),
+    "fr_announce": (None, [c_void_p]),
+    "fr_close": (c_uint64, [c_void_p]),
+    "fr_grant": (c_bool, [c_void_p, c_uint32, c_uint32, c_uint64]),
+    "fr_revoke": (c_bool, [c_void_p, c_uint64]),
+    "fr_await_lease": (c_bool, [c_void_p, c_uint32, c_uint64, c_bool, c_uint64]),
+}
+
+
+@functools.cache
+def library(*, blocking: bool = False) -> ctypes.CDLL:
+    """Only the blocking handle releases the GIL, so calls through the other never overlap in one process."""
+    try:
+        core = (ctypes.CDLL if blocking else ctypes.PyDLL)(str(NATIVE_DIR / "libfreeride.so"))
+    except OSError as error:
+        raise FreeRideError(f"FreeRide's C core is not built ({error}): install the package with pip") from error
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(core, name)
+        function.restype, function.argtypes = result, arguments
+    if core.fr_page_struct_bytes() != ctypes.sizeof(PageFields):
+        raise FreeRideError("FreeRide's C core is out of date: install the package again")
+    return core

@@ -1,0 +1,132 @@
+"""One device's shared page, and the file locks on it that say who is alive.
+
+The agent makes a new page each time it starts. The kernel drops a lock when its holder dies, so
+nobody needs a heartbeat.
+"""
+
+import ctypes
+import enum
+import fcntl
+import functools
+import mmap
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from freeride.bus import native
+from freeride.errors import ProtocolError
+
+PAGE_VARIABLE = "FREERIDE_PAGE"
+OWNER_VARIABLE = "FREERIDE_OWNER"
+
+_FLOCK = struct.Struct("hhqqi")
+
+
+class Role(enum.IntEnum):
+    """Each is one byte of the file's lock range."""
+
+    AGENT = 0
+    TRAINER = 1
+    RIVAL = 2  # further trainers on the same device
+
+
+class Bubble(NamedTuple):
+    epoch: int
+    open_ns: int
+    forecast_ns: int
+    close_ns: int
+
+
+class Drain(NamedTuple):
+    epoch: int
+    lease_end_ns: int
+    closed_ns: int
+    idle_ns: int
+
+
+class Page:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        core = native.library()
+        # A lock lives as long as any mapping made from its descriptor, so it gets its own.
+        self._locks = path.open("r+b", buffering=0)
+        with open(f"/proc/self/fd/{self._locks.fileno()}", "r+b", buffering=0) as file:
+            self.fields = native.PageFields.from_buffer(mmap.mmap(file.fileno(), native.PAGE_BYTES))
+        if self.fields.version != native.PAGE_VERSION:
+            self._locks.close()
+            raise ProtocolError("the agent runs another version of FreeRide: restart it from this installation")
+        pointer = ctypes.c_void_p(ctypes.addressof(self.fields))
+        # The C functions of the same names, bound to this page. They are on the trainer's path.
+        self.open = functools.partial(core.fr_open, pointer)
+        self.announce = functools.partial(core.fr_announce, pointer)
+        self.close = functools.partial(core.fr_close, pointer)
+        self.grant = functools.partial(core.fr_grant, pointer)
+        self.revoke = functools.partial(core.fr_revoke, pointer)
+        self.await_lease = functools.partial(native.library(blocking=True).fr_await_lease, pointer)
+
+    @classmethod
+    def create(cls, path: Path) -> "Page":
+        draft = path.with_name(path.name + ".new")
+        draft.unlink(missing_ok=True)
+        with open(draft, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            # Reserved now, a full mount fails here and not as a SIGBUS in the trainer.
+            os.posix_fallocate(file.fileno(), 0, native.PAGE_BYTES)
+            file.write(native.PageFields(version=native.PAGE_VERSION))
+        page = cls(draft)
+        page.claim(Role.AGENT)
+        page.path = draft.replace(path)
+        return page
+
+    def claim(self, role: Role) -> bool:
+        kind = fcntl.F_RDLCK if role is Role.RIVAL else fcntl.F_WRLCK
+        try:
+            fcntl.fcntl(self._locks, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, role, 1, 0))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def is_claimed_by_another(self, role: Role) -> bool:
+        found = fcntl.fcntl(self._locks, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, role, 1, 0))
+        return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+    def resign(self) -> None:
+        """Gives up every role. The mapping stays until this object goes."""
+        self._locks.close()
+
+    @property
+    def epoch(self) -> int:
+        return int(self.fields.word >> 32)
+
+    @property
+    def owner(self) -> int:
+        return int(self.fields.word & 0xFFFFFFFF)
+
+    def slot(self, owner: int) -> native.SlotFields:
+        slot: native.SlotFields = self.fields.slots[owner - 1]
+        return slot
+
+    def ring(self, owner: int) -> None:
+        native.library().fr_doorbell_ring(ctypes.addressof(self.slot(owner)))
+
+    def clear_slot(self, owner: int) -> None:
+        ctypes.memset(ctypes.addressof(self.slot(owner)), 0, ctypes.sizeof(native.SlotFields))
+
+    def open_bubble(self) -> Bubble | None:
+        bubble = self._bubble(self.fields.bubble_count)
+        return bubble if bubble.epoch % 2 and bubble.epoch == self.epoch else None
+
+    def bubbles_since(self, count: int) -> list[Bubble]:
+        """Finished bubbles from number `count` on, as far as the ring still holds them."""
+        end = self.fields.bubble_count
+        return [self._bubble(index) for index in range(max(count, end - native.BUBBLE_RING + 1), end)]
+
+    def last_drains(self, owner: int, most: int = native.DRAIN_RING - 1) -> list[Drain]:
+        slot = self.slot(owner)
+        end = slot.drain_count
+        entries = (slot.drains[index % native.DRAIN_RING] for index in range(max(0, end - most), end))
+        return [Drain(entry.epoch, entry.lease_end_ns, entry.closed_ns, entry.idle_ns) for entry in entries]
+
+    def _bubble(self, index: int) -> Bubble:
+        entry = self.fields.bubbles[index % native.BUBBLE_RING]
+        return Bubble(entry.epoch, entry.open_ns, entry.forecast_ns, entry.close_ns)

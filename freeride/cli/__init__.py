@@ -1,0 +1,52 @@
+"""The `freeride` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from freeride.cli import node_commands, task_commands
+from freeride.cli.output import plain
+from freeride.errors import FreeRideError
+
+app = typer.Typer(
+    help="Lends the idle time of pipeline-parallel training to other GPU work. Try `freeride demo`.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+app.command()(node_commands.demo)
+app.command()(node_commands.agents)
+app.command(cls=task_commands.SubmitCommand, context_settings={"allow_interspersed_args": False})(task_commands.submit)
+app.command()(task_commands.status)
+app.command()(task_commands.wait)
+app.command()(task_commands.logs)
+app.command()(task_commands.cancel)
+app.command(context_settings={"allow_interspersed_args": False})(task_commands.run)
+
+# Typer exports only this subclass, and its versions differ in where the base lives.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        sys.exit(app(arguments, prog_name="freeride", standalone_mode=False))
+    except (FreeRideError, TimeoutError) as error:
+        _fail(str(error), 1)
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "freeride"
+        _fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", 2)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)
+
+
+def _fail(message: str, exit_code: int) -> None:
+    print(f"freeride: {plain(message)}", file=sys.stderr)
+    sys.exit(exit_code)

@@ -1,0 +1,59 @@
+"""A trainer's connection to the agent of its device, for as long as both live."""
+
+import threading
+from time import monotonic_ns
+
+import zmq
+
+from freeride.bus import events, messages
+from freeride.bus.page import Page, Role
+from freeride.bus.paths import Paths, require_private
+
+
+class Link:
+    def __init__(self, page: Page, paths: Paths, device: str) -> None:
+        self.page = page
+        # With two trainers on a device, one's wait is not idle time. Neither lends it.
+        self.lends = page.claim(Role.TRAINER)
+        if self.lends:
+            page.close()  # an earlier trainer may have died in a bubble
+        else:
+            page.claim(Role.RIVAL)
+        self._socket = events.connect_publisher(paths.events_endpoint)
+        # Past pyzmq's Python wrapper, which costs as much again when the caches are cold.
+        self._send = super(zmq.Socket, self._socket).send
+        self._encode = messages.bubble_encoder(device)
+        self._socket_lock = threading.Lock()
+
+    @classmethod
+    def find(cls, paths: Paths, device: str) -> "Link | None":
+        try:
+            require_private(paths.live)
+            page = Page(paths.page(device))
+        except FileNotFoundError:
+            return None
+        if page.is_claimed_by_another(Role.AGENT):
+            return cls(page, paths, device)
+        page.resign()
+        return None
+
+    def is_current(self) -> bool:
+        page = self.page
+        return page.is_claimed_by_another(Role.AGENT) and (self.lends or page.is_claimed_by_another(Role.TRAINER))
+
+    def offer(self, ticket: int, forecast_ns: int, by_ns: int) -> None:
+        """Any thread. `ticket` is the epoch at which the wait began; if it is over, nothing happens."""
+        if by_ns:
+            forecast_ns = max(0, min(forecast_ns, by_ns - monotonic_ns()))
+        with self._socket_lock:
+            if open_ns := self.page.open(ticket, forecast_ns):
+                self._send(self._encode(ticket + 1, open_ns, forecast_ns))
+                self.page.announce()
+
+    def drop(self) -> None:
+        with self._socket_lock:
+            if self.lends:
+                self.page.close()
+            self.lends = False
+            self._socket.close()
+            self.page.resign()

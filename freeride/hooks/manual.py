@@ -1,0 +1,63 @@
+"""Waits that the trainer marks itself."""
+
+import sys
+
+from freeride.hooks import gpu, setting
+from freeride.hooks.lender import Lender, lender_for, warn_once
+
+MAX_EXPECTED_S = 86400
+
+_lenders: dict[object, Lender | None] = {}
+# Counts the waits since step(). Until that is first called it stays 0, and a wait is known by its line alone.
+_position = 0
+
+
+def step() -> None:
+    """Marks the start of an iteration, so that waits made by one line of a loop get a forecast each."""
+    global _position
+    _position = 1
+
+
+def _lender(device: object) -> Lender | None:
+    lender = None
+    if setting.reason_to_stay_out() is None:
+        try:
+            lender = lender_for(setting.default_device() if device is None else setting.named_device(device))
+            lender.acquire()
+        except Exception as error:
+            warn_once(str(error))
+    return lender
+
+
+class bubble:
+    """Lends the device for the length of a `with` block in which the trainer only waits.
+
+    `device` is `cpu:N`, or a GPU's number or UUID; by default the GPU that torch is using, else this
+    rank's core. Without `expected_s` the length is learned.
+    """
+
+    __slots__ = ("_expected_ns", "_lender", "_lending")
+
+    def __init__(self, device: object = None, expected_s: float | None = None) -> None:
+        try:
+            # A trainer may mark a wait before it first touches CUDA.
+            key = ("default", gpu.current_gpu_index()) if device is None else device
+            if key not in _lenders:
+                _lenders[key] = _lender(device)
+            self._lender = _lenders[key]
+            self._expected_ns = 0 if expected_s is None else max(1, int(min(expected_s, MAX_EXPECTED_S) * 1e9))
+        except (TypeError, ValueError, OverflowError) as error:
+            warn_once(f"bubble() takes a device name and a number of seconds ({error})")
+            self._lender = None
+
+    def __enter__(self) -> None:
+        global _position
+        caller = sys._getframe(1)
+        key = id(caller.f_code), caller.f_lasti, _position
+        if _position:
+            _position += 1
+        self._lending = self._lender is not None and self._lender.begin(key, self._expected_ns)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._lending and self._lender is not None:
+            self._lender.end()

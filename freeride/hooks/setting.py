@@ -1,0 +1,35 @@
+"""Whether this process lends at all, and which device."""
+
+import os
+
+from freeride.bus import devices
+from freeride.bus.page import PAGE_VARIABLE
+from freeride.hooks import gpu
+
+
+def reason_to_stay_out() -> str | None:
+    if os.environ.get("FREERIDE_DISABLE", "").lower() not in ("", "0", "false", "no"):
+        return "FREERIDE_DISABLE is set"
+    if PAGE_VARIABLE in os.environ:
+        return "this process is itself a side task"
+    return None
+
+
+def named_device(name: object) -> str:
+    text = str(name)
+    if text == "cpu":
+        return cpu_device()
+    number = text.removeprefix("cuda").removeprefix(":")
+    current = gpu.current_gpu_index()
+    if current is not None and (text == "cuda" or number.isdecimal()):
+        return gpu.gpu_uuid(int(number or current))  # CUDA's own numbering, where we can ask it
+    return devices.resolve("0" if text == "cuda" else text)
+
+
+def default_device() -> str:
+    index = gpu.current_gpu_index()
+    return cpu_device() if index is None or os.environ.get("FREERIDE_DEVICE") else gpu.gpu_uuid(index)
+
+
+def cpu_device() -> str:
+    return devices.resolve(os.environ.get("FREERIDE_DEVICE") or f"cpu:{os.environ.get('LOCAL_RANK', 0)}")

@@ -1,0 +1,59 @@
+"""Learns when a task's GPU work is done, whichever framework queued it."""
+
+import ctypes
+import functools
+from ctypes import byref, c_void_p
+
+_EVENT_DISABLE_TIMING = 2
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(result: int) -> None:
+    if result:
+        name = ctypes.c_char_p()
+        _driver().cuGetErrorName(result, byref(name))
+        raise RuntimeError(f"the task's GPU work failed: {(name.value or b'').decode()} ({result})")
+
+
+def _context() -> c_void_p:
+    """Null if the task has not used the GPU yet. It never makes a context."""
+    driver, context = _driver(), c_void_p()
+    if driver.cuCtxGetCurrent(byref(context)) == 0 and not context:  # other threads may do all the GPU work
+        flags, active = ctypes.c_uint(), ctypes.c_int()
+        driver.cuDevicePrimaryCtxGetState(0, byref(flags), byref(active))
+        if active and driver.cuDevicePrimaryCtxRetain(byref(context), 0) == 0:
+            driver.cuCtxSetCurrent(context)
+    return context
+
+
+def synchronize() -> None:
+    if _context():
+        _check(_driver().cuCtxSynchronize())
+
+
+class StepFence:
+    """Lets the host run one step ahead of the GPU, so that the GPU never waits for it between steps."""
+
+    def __init__(self) -> None:
+        self._previous = c_void_p()
+
+    def step_queued(self) -> bool:
+        """Waits for every earlier step. True if this one is done too, as it is with a driver before CUDA 12.5."""
+        driver, context, event = _driver(), _context(), c_void_p()
+        recorded = (
+            context
+            and hasattr(driver, "cuCtxRecordEvent")
+            and driver.cuEventCreate(byref(event), _EVENT_DISABLE_TIMING) == 0
+            and driver.cuCtxRecordEvent(context, event) == 0
+        )
+        previous, self._previous = self._previous, event
+        if previous:
+            _check(driver.cuEventSynchronize(previous))
+            driver.cuEventDestroy_v2(previous)
+        if not recorded:
+            synchronize()
+        return not recorded

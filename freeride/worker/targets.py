@@ -1,0 +1,73 @@
+"""Finds the function behind `NAME` or `file.py:function`."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from freeride.errors import FreeRideError
+from freeride.worker.definition import bind_arguments, is_task
+
+BUILT_IN = {
+    "pagerank": "freeride.tasks.pagerank:pagerank",
+    "image-train": "freeride.tasks.image_train:image_train",
+}
+
+
+def _split(target: str) -> tuple[Path, str]:
+    file, _, function = target.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        raise FreeRideError(
+            f"unknown task {target!r}: give one of {', '.join(BUILT_IN)}, or file.py:function; "
+            "to submit a command, put -- before it"
+        )
+    if not Path(file).is_file():
+        raise FreeRideError(f"no such file: {file} (looked from {Path.cwd()})")
+    return Path(file), function
+
+
+def check(target: str, arguments: Sequence[str]) -> None:
+    """Finds what mistakes it can without running any of the user's code."""
+    if target in BUILT_IN:
+        load(target, arguments)
+        return
+    file, function = _split(target)
+    try:
+        tree = ast.parse(file.read_bytes(), str(file))
+    except (SyntaxError, ValueError, OSError) as error:
+        raise FreeRideError(f"cannot read {file}: {error}") from error
+    names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")}
+    if not names & {function, "*"}:
+        raise FreeRideError(f"{file} has no function {function!r}: name one that is marked @freeride.task")
+
+
+def load(target: str, arguments: Sequence[str]) -> tuple[Callable[..., Any], inspect.BoundArguments]:
+    if target in BUILT_IN:
+        module_name, name = BUILT_IN[target].split(":")
+        module = importlib.import_module(module_name)
+    else:
+        file, name = _split(target)
+        module = _import_file(file.resolve())
+    function: Any = getattr(module, name, None)
+    if not is_task(function):
+        raise FreeRideError(f"{target} is not a task: it must be a function marked @freeride.task")
+    bound = bind_arguments(function, target, arguments)
+    if target in BUILT_IN:
+        module.check(**dict(list(bound.arguments.items())[1:]))
+    return function, bound
+
+
+def _import_file(file: Path) -> Any:
+    # As when it is run as a script, its neighbours can be imported. It keeps its own name where that is
+    # free, so that a loader's worker processes can import it too.
+    sys.path.insert(0, str(file.parent))
+    name = file.stem if file.stem.isidentifier() and file.stem not in sys.modules else "_freeride_task"
+    specification = importlib.util.spec_from_file_location(name, file)
+    assert specification and specification.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
