@@ -1,0 +1,1 @@
+"""Reading files as people have them, and writing results safely."""

@@ -1,0 +1,86 @@
+"""The `pagerank` task."""
+
+import csv
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import freeride
+from freeride.tasks.files import checks
+from freeride.tasks.files.graphs import Ids, read_graph
+from freeride.tasks.files.output import atomic_path, spreadsheet_text
+from freeride.tasks.files.pairs import MAX_FILE_BYTES
+from freeride.tasks.pagerank.links import Links
+from freeride.tasks.pagerank.solvers import CpuSolver, GpuLayout, GpuSolver
+
+DEFAULT_TOLERANCE = 1e-6
+_ROWS_PER_WRITE = 2**16
+
+
+def check(graph: Path, out: Path, damping: float, tolerance: float | None, iterations: int | None, **_: object) -> None:
+    checks.require_file(graph, MAX_FILE_BYTES)
+    checks.require_output(out, graph)
+    checks.require(0 <= damping < 1, "--damping must be at least 0 and below 1")
+    checks.require(tolerance is None or iterations is None, "give --tolerance or --iterations, not both")
+    checks.require(tolerance is None or 0 < tolerance < 1, "--tolerance must be above 0 and below 1")
+    checks.require(iterations is None or 0 <= iterations < 2**62, "--iterations must be 0 or more")
+    checks.require_modules("tasks", "scipy")
+
+
+@freeride.task
+def pagerank(
+    ctx: freeride.Context,
+    graph: Path,
+    *,
+    out: Path,
+    damping: float = 0.85,
+    tolerance: float | None = None,
+    iterations: int | None = None,
+    undirected: bool = False,
+    names: bool = False,
+) -> None:
+    """Ranks the vertices of an edge list, and writes vertex,rank from the highest down. A step is one iteration.
+
+    It stops when the ranks are within --tolerance (1e-6) of the converged ones, summed over all vertices.
+
+    Example: freeride submit pagerank edges.txt --out ranks.csv
+    """
+    edges = read_graph(graph, names=names)
+    vertices, links = edges.vertices, Links.build(edges, undirected=undirected)
+    del edges
+    print(f"{len(vertices):,} vertices, {len(links.sources):,} edges")
+    tolerance = tolerance or DEFAULT_TOLERANCE
+    solver: CpuSolver | GpuSolver
+    if ctx.device == "cuda":
+        checks.require_modules("cuda12` or `cuda13", "cupy")
+        layout = GpuLayout.build(links)
+        with ctx.setup():
+            solver = GpuSolver(links, layout, damping, double=tolerance < DEFAULT_TOLERANCE)
+    else:
+        solver = CpuSolver(links, damping)
+
+    # Each iteration shrinks the error by the damping at least, which bounds it both from the start and from the
+    # last change.
+    enough = math.ceil(math.log(tolerance / 2, damping)) if damping else 1
+    done = 0
+    for done in ctx.steps(range(1, 1 + (enough if iterations is None else iterations))):  # noqa: B007
+        solver.iterate()
+        if iterations is None and solver.last_change() * damping / (1 - damping) < tolerance / 2:
+            break
+    _write(out, vertices, links.order, solver.ranks())
+    print(f"{done} iterations; wrote {out}")
+
+
+def _write(out: Path, vertices: Ids, order: NDArray[Any], ranks: NDArray[Any]) -> None:
+    by_rank = np.lexsort((order, -ranks))
+    digits = 9 if ranks.dtype == np.float32 else 15
+    with atomic_path(out) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["vertex", "rank"])
+        for start in range(0, len(by_rank), _ROWS_PER_WRITE):
+            rows = by_rank[start : start + _ROWS_PER_WRITE]
+            cells = (f"{rank:.{digits}g}" for rank in ranks[rows].tolist())
+            writer.writerows(zip(map(spreadsheet_text, vertices.texts(order[rows])), cells, strict=True))
