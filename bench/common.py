@@ -1,0 +1,54 @@
+"""What every benchmark reports beside its figures."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from freeride.bus import devices
+from freeride.errors import FreeRideError
+
+_START_S = time.monotonic()
+
+
+def hardware() -> dict[str, Any]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    gpus = devices.visible_gpus()
+    return {
+        "cpu": model[1] if model else os.uname().machine,
+        "cores": len(os.sched_getaffinity(0)),
+        "gpu": devices.gpu_name(gpus[0]) if gpus else None,
+    }
+
+
+def percentiles_us(samples_ns: Sequence[float]) -> dict[str, float]:
+    p50, p99 = np.percentile(samples_ns, [50, 99]) / 1000
+    return {"p50_us": round(float(p50), 1), "p99_us": round(float(p99), 1), "samples": len(samples_ns)}
+
+
+def say(text: str) -> None:
+    print(f"[{time.monotonic() - _START_S:4.0f} s] {text}", file=sys.stderr, flush=True)
+
+
+def print_json(report: dict[str, Any]) -> None:
+    print(json.dumps({"schema_version": 1, "hardware": hardware(), **report}, indent=2))
+
+
+def print_markdown(header: list[str], rows: list[list[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except FreeRideError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,97 @@
+"""Child processes that never outlive the demo."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from freeride.bus import control, task_environment
+from freeride.bus.paths import Paths
+from freeride.errors import FreeRideError
+
+START_TIMEOUT_S = 30
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """A Python process in a session of its own, so that Ctrl-C reaches the demo alone and it can clean up in order."""
+
+    def __init__(
+        self,
+        arguments: Sequence[object],
+        environment: dict[str, str] | None = None,
+        *,
+        talks: bool = False,
+        end_signal: int = signal.SIGKILL,
+    ) -> None:
+        self._end_signal = end_signal
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", *map(str, arguments)],
+            env=task_environment.inheritable(os.environ) | {"PYTHONUNBUFFERED": "1"} | (environment or {}),
+            stdin=subprocess.PIPE if talks else subprocess.DEVNULL,
+            stdout=subprocess.PIPE if talks else self._log,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,
+            preexec_fn=functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(end_signal)),
+        )
+
+    def output(self) -> str:
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
+
+    def require_alive(self, what: str) -> None:
+        if self.process.poll() is not None:
+            print(output := self.output()[-3000:], file=sys.stderr)
+            raise FreeRideError(f"{what} ended early: {(output.strip().splitlines() or ['no output'])[-1]}")
+
+    def close(self) -> None:
+        self.process.send_signal(self._end_signal)
+        self.process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
+        self.process.kill()
+        with contextlib.suppress(BrokenPipeError), self.process:
+            self._log.close()
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@contextlib.contextmanager
+def private_directory() -> Iterator[Path]:
+    """Points this process and its children at a FREERIDE_DIR that nothing else uses."""
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="freeride-") as directory:
+        os.environ["FREERIDE_DIR"] = directory
+        for name in ("FREERIDE_STATE_DIR", "FREERIDE_DISABLE", "FREERIDE_ADDRESS"):
+            os.environ.pop(name, None)
+        try:
+            yield Path(directory)
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+
+@contextlib.contextmanager
+def running_agent(devices: Sequence[str], *options: str) -> Iterator[Child]:
+    paths = Paths.from_environment()
+    with Child(["-m", "freeride.agents", "--devices", ",".join(devices), *options], end_signal=signal.SIGTERM) as agent:
+        deadline_s = time.monotonic() + START_TIMEOUT_S
+        while not (control.agent_is_running(paths) and "serving" in agent.output()):
+            agent.require_alive("the agent")
+            if time.monotonic() > deadline_s:
+                raise FreeRideError(f"the agent did not start in {START_TIMEOUT_S} s")
+            time.sleep(0.02)
+        yield agent

@@ -1,0 +1,159 @@
+"""One rank of the demo's pipeline: PLAN STAGE RENDEZVOUS_FILE. It takes orders as JSON lines on stdin."""
+
+import copy
+import json
+import os
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed
+
+import freeride
+from freeride.bus.devices import core_of
+from freeride.demo import engine, gpt
+from freeride.demo.plan import Plan
+from freeride.hooks.deepspeed import BLOCKING_CALLS
+from freeride.hooks.patches import Patches
+
+Wrapper = Callable[[str, Callable[..., Any]], Callable[..., Any]]
+
+
+class Stopwatch:
+    """Times calls on the device's own clock, without making the host wait."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+        self._spans: list[tuple[str, Any, Any]] = []
+
+    def wrap(self, label: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = self._read()
+            result = call(*args, **kwargs)
+            self._spans.append((label, start, self._read()))
+            return result
+
+        return timed
+
+    def seconds(self) -> dict[str, list[float]]:
+        found = defaultdict(list)
+        for label, start, end in self._spans:
+            found[label].append(end - start if isinstance(end, float) else start.elapsed_time(end) / 1000)
+        return found
+
+
+class Rank:
+    def __init__(self, plan: Plan, stage: int, rendezvous_file: str) -> None:
+        self._stage, self._device = stage, plan.devices[stage]
+        self._on_gpu = self._device in plan.gpus
+        if self._device and (core := core_of(self._device)) is not None:
+            os.sched_setaffinity(0, {core})
+        self._engine = engine.build(plan, stage, rendezvous_file)
+        self._batches = gpt.Batches(plan)
+        self._saved: Any = None
+
+    def train(self, iterations: int, hooked: list[int]) -> dict[str, Any]:
+        hooks = freeride.attach(self._engine) if self._stage in hooked else None
+        if hooks and not hooks.active:
+            raise RuntimeError(f"the hooks are off: {hooks.reason}")
+        seconds, losses = [], []
+        for _ in range(iterations):
+            start_s = time.perf_counter()
+            losses.append(self._engine.train_batch(self._batches).item())
+            seconds.append(time.perf_counter() - start_s)
+        if hooks:
+            hooks.detach()
+        return {"seconds": seconds, "losses": losses}
+
+    def time_parts(self, iterations: int) -> dict[str, float]:
+        """With no FreeRide: the median compute times, and how long the device idles in waits in an iteration."""
+        self.train(1, [])
+        stopwatch, patches = Stopwatch(self._read_device_clock), Patches()
+        self._wrap_compute(patches, stopwatch.wrap)
+        self._wrap_waits(patches, stopwatch.wrap)
+        self.train(iterations, [])
+        patches.undo()
+        seconds = stopwatch.seconds()
+        return {"idle": sum(seconds.pop("wait")) / iterations} | {
+            label: statistics.median(lengths_s) for label, lengths_s in seconds.items()
+        }
+
+    def stand_in(self, seconds: dict[str, float]) -> None:
+        def padded(label: str, call: Callable[..., Any]) -> Callable[..., Any]:
+            def pad(*args: Any, **kwargs: Any) -> None:
+                end_s = time.perf_counter() + seconds[label]
+                call(*args, **kwargs)
+                time.sleep(max(0.0, end_s - time.perf_counter()))
+
+            return pad
+
+        if self._device is None:
+            self._wrap_compute(Patches(), padded)
+
+    def share_inside_waits(self, iterations: int, pids: dict[str, int]) -> float | None:
+        """How much of the CPU time of this core's side task falls inside the trainer's waits."""
+        if self._device not in pids:
+            self.train(iterations, [])
+            return None
+        clock = (~pids[self._device] << 3) | 2  # what clock_getcpuclockid gives
+        stopwatch, patches = Stopwatch(lambda: time.clock_gettime(clock)), Patches()
+        hooks = freeride.attach(self._engine)
+        self._wrap_waits(patches, stopwatch.wrap)
+        stopwatch.wrap("all", self.train)(iterations, [])
+        patches.undo()
+        hooks.detach()
+        seconds = stopwatch.seconds()
+        return sum(seconds["wait"]) / max(seconds["all"][0], 1e-9)
+
+    def save(self) -> None:
+        self._saved = self._batches.position, copy.deepcopy(self._state())
+
+    def restore(self) -> None:
+        self._batches.position, saved = self._saved
+        for tensor, earlier in zip(self._state(), saved, strict=True):
+            tensor.copy_(earlier)
+
+    def _state(self) -> list[torch.Tensor]:
+        parameters = list(self._engine.module.parameters())
+        moments = [tensor for parameter in parameters for tensor in self._engine.optimizer.state[parameter].values()]
+        return [tensor.detach() for tensor in parameters + moments]
+
+    def _read_device_clock(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _wrap_compute(self, patches: Patches, wrap: Wrapper) -> None:
+        labels = {"ForwardPass": "forward", "BackwardPass": "backward"}
+        instructions = {
+            kind: wrap(labels[kind.__name__], run) if kind.__name__ in labels else run
+            for kind, run in self._engine._INSTRUCTION_MAP.items()
+        }
+        patches.set(self._engine, "_INSTRUCTION_MAP", instructions)
+        patches.set(self._engine.optimizer, "step", wrap("update", self._engine.optimizer.step))
+
+    def _wrap_waits(self, patches: Patches, wrap: Wrapper) -> None:
+        for name in BLOCKING_CALLS:
+            patches.set(torch.distributed, name, wrap("wait", getattr(torch.distributed, name)))
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # DeepSpeed logs to stdout
+    rank = Rank(Plan(**json.loads(sys.argv[1])), int(sys.argv[2]), sys.argv[3])
+    for line in sys.stdin:
+        os.environ["FREERIDE_DIR"], method, arguments = json.loads(line)
+        print(json.dumps(getattr(rank, method)(**arguments)), file=replies)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    os._exit(0)  # tearing down the process groups would wait for ranks that have already gone
+
+
+if __name__ == "__main__":
+    main()
