@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+# The driver's CUDA version picks the builds of torch and CuPy. With no GPU it is empty.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+TORCH := torch==2.13.0
+TORCH_INDEX := https://download.pytorch.org/whl
+NATIVE := $(wildcard native/*.* native/*/*.[ch])
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/.demo
+	@$(BIN)/freeride demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# torch goes in first, or the extras would pull its CUDA build, of several GB, onto any machine.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+ifeq ($(CUDA),)
+	$(PIP) '$(TORCH)+cpu' 2>/dev/null || $(PIP) '$(TORCH)+cpu' --index-url $(TORCH_INDEX)/cpu
+else ifeq ($(CUDA),12)
+	$(PIP) '$(TORCH)' --index-url $(TORCH_INDEX)/cu126
+else
+	$(PIP) '$(TORCH)'
+endif
+	@touch $@
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml $(NATIVE)
+	$(PIP) --editable '.[$*$(if $(CUDA),$(COMMA)cuda$(CUDA))]'
+	@touch $@
+
+COMMA := ,
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info freeride/bus/_native

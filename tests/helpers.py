@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from freeride.bus import native
+from freeride.demo.processes import Child
+from freeride.worker.pacing import Pacer
+from freeride.worker.runner import run_task
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = ROOT / "tests/programs"
+CORE = f"cpu:{max(os.sched_getaffinity(0))}"
+BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared/data" / name
+    if not path.exists():
+        pytest.skip(f"the public data file {name} is absent")
+    return path
+
+
+def eventually(check, timeout_s=60):
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := check()):
+        assert time.monotonic() < deadline_s, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "freeride", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def run_alone(target, *arguments, backend="cpu"):
+    run_task(target, list(map(str, arguments)), backend, Pacer(lambda *_: None))
+
+
+def write(name, source):
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+def trainer(device=CORE, compute_s=0.01, wait_s=0.05):
+    """A trainer process that marks its waits itself, and prints when each began and ended."""
+    return Child([PROGRAMS / "toy_trainer.py", device, compute_s, wait_s])
+
+
+def task_status(client, task_id):
+    return client.status(task_id)["tasks"][0]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def is_stopped(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
+def gate_environment(page):
+    return {"LD_PRELOAD": str(native.GATE_LIBRARY), "FREERIDE_PAGE": str(page.path), "FREERIDE_OWNER": "1"}

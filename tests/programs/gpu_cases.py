@@ -1,0 +1,131 @@
+"""Queues GPU work of many kinds, and reports how far each gets while the gate is shut, briefly open, and shut again.
+
+Without FREERIDE_PAGE it only reports the results. Events show the progress, since they pass no gate.
+"""
+
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import cupy
+import torch
+
+from freeride.bus.page import Page
+
+CHUNKS = 24
+page = Page(Path(os.environ["FREERIDE_PAGE"])) if "FREERIDE_PAGE" in os.environ else None
+
+
+def set_gate(is_open):
+    if page:
+        page.close()
+        if is_open:
+            page.open(page.epoch, 10**12)
+            page.announce()
+
+
+def in_chunks(chunk, streams=(None,), external=False):
+    events = []
+    for index in range(CHUNKS):
+        with torch.cuda.stream(streams[index % len(streams)]):
+            chunk(index)
+            events.append(torch.cuda.Event(external=external))
+            events[-1].record()
+    return events
+
+
+def matrix_chunk(dtype, side):
+    left = torch.randn(side, side, device="cuda", dtype=dtype)
+    outs = torch.zeros(3, side, side, device="cuda", dtype=dtype)
+    return lambda index: torch.mm(left, left, out=outs[index % 3]), outs
+
+
+def cublas():
+    chunk, outs = matrix_chunk(torch.bfloat16, 8192)
+    return lambda: in_chunks(chunk), lambda: outs
+
+
+def cudnn():
+    images, weights = torch.randn(64, 256, 56, 56, device="cuda"), torch.randn(256, 256, 3, 3, device="cuda")
+    outs = {}
+    return lambda: in_chunks(lambda _: outs.update(last=torch.conv2d(images, weights))), lambda: outs["last"]
+
+
+def streams():
+    chunk, outs = matrix_chunk(torch.float32, 3072)
+    several = [torch.cuda.Stream() for _ in range(3)]
+    return lambda: in_chunks(chunk, several), lambda: outs
+
+
+def graph():
+    chunk, outs = matrix_chunk(torch.bfloat16, 8192)
+    chunk(0)
+    captured = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        events = in_chunks(chunk, external=True)
+    return lambda: captured.replay() or events, lambda: outs
+
+
+def compiled():
+    values, outs = torch.randn(2**28, device="cuda"), {}
+    function = torch.compile(lambda x: (x.sin() * x.cos()).tanh() + 1)
+    return lambda: in_chunks(lambda _: outs.update(last=function(values))), lambda: outs["last"]
+
+
+def cupy_kernel(cooperative=False):
+    source = """extern "C" __global__ void spin(float *out) {
+        float x = threadIdx.x;
+        for (int i = 0; i < 400000; i++) x = x * 0.999f + 1;
+        out[threadIdx.x] = x;
+    }"""
+    kernel, out = cupy.RawKernel(source, "spin", enable_cooperative_groups=cooperative), cupy.zeros(64, "float32")
+    return lambda: in_chunks(lambda _: kernel((1,), (64,), (out,))), lambda: torch.as_tensor(out.get())
+
+
+def cooperative():
+    return cupy_kernel(cooperative=True)
+
+
+def copies():
+    on_host = torch.arange(2**24 + 3, dtype=torch.float32).pin_memory()
+    on_gpu = torch.zeros_like(on_host, device="cuda")
+    return lambda: in_chunks(lambda _: on_gpu.copy_(on_host, non_blocking=True)), lambda: on_gpu
+
+
+def fills():
+    memory = cupy.zeros(2**31 + 5, "uint8")
+    chunk = lambda index: memory.data.memset_async(index, memory.nbytes)  # noqa: E731
+    return lambda: in_chunks(chunk), lambda: torch.as_tensor(int(memory.sum(dtype="int64")))
+
+
+def observe(case):
+    torch.manual_seed(0)
+    set_gate(True)
+    queue_work, result = case()
+    for _ in range(4):
+        torch.cuda.synchronize()
+        start_s = time.perf_counter()
+        queue_work()
+        torch.cuda.synchronize()
+    whole_s = time.perf_counter() - start_s
+    set_gate(False)
+    events, finished = queue_work(), []
+    for open_s in (0, whole_s / 3, 0) if page else ():
+        set_gate(bool(open_s))
+        time.sleep(open_s)
+        set_gate(False)
+        time.sleep(0.1)
+        finished.append(sum(event.query() for event in events))
+    set_gate(True)
+    torch.cuda.synchronize()
+    return {"finished": finished, "chunks": CHUNKS, "result": result().double().abs().sum().item()}
+
+
+for name in sys.argv[1:]:
+    try:
+        print(json.dumps({name: observe(globals()[name])}), flush=True)
+    except Exception:
+        print(json.dumps({name: {"error": traceback.format_exc()}}), flush=True)

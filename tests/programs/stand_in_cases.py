@@ -1,0 +1,141 @@
+"""Drives the stand-in driver as a side task would, while playing the trainer too. Prints what it saw."""
+
+import ctypes
+import json
+import os
+import sys
+import time
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
+
+from freeride.bus.page import Page
+from freeride.worker.context import Context
+from freeride.worker.pacing import Pacer
+
+KERNELS = 200
+driver = ctypes.CDLL("libcuda.so.1")
+page = Page(Path(os.environ["FREERIDE_PAGE"]))
+finished, kernel_us = c_uint(), c_uint64(1000)
+Launch = ctypes.CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p)
+Lookup = ctypes.CFUNCTYPE(c_int, ctypes.c_char_p, c_void_p, c_int, c_uint64, c_void_p)
+
+
+def address(function):
+    return ctypes.cast(function, c_void_p).value
+
+
+def look_up(lookup, name, flags=0):
+    found = c_void_p()
+    assert Lookup(lookup)(name, byref(found), 12000, flags, None) == 0
+    return found.value
+
+
+def queue(count=KERNELS, through=None, stream=None):
+    launch, values = Launch(through or address(driver.cuLaunchKernel)), (c_void_p * 1)()
+    values[0] = ctypes.addressof(argument := c_void_p(ctypes.addressof(finished)))  # noqa: F841
+    for _ in range(count):
+        assert launch(ctypes.addressof(kernel_us), 1, 1, 1, 1, 1, 1, 0, stream, values, None) == 0
+
+
+def new_stream():
+    driver.cuStreamCreate(byref(stream := c_void_p()), 0)
+    return stream
+
+
+def open_gate():
+    page.open(page.epoch, 10**12)
+    page.announce()
+
+
+def settled():
+    time.sleep(0.1)
+    return finished.value
+
+
+def stop_midway():
+    while_shut = settled()
+    open_gate()
+    while finished.value < 10:
+        time.sleep(0.0005)
+    page.close()
+    at_close, after_close = finished.value, settled()
+    open_gate()
+    driver.cuCtxSynchronize()
+    return {"while_shut": while_shut, "at_close": at_close, "after_close": after_close, "in_the_end": finished.value}
+
+
+def by_dlsym():
+    queue()
+    return stop_midway()
+
+
+def by_linking():
+    queue(through=address(ctypes.CDLL("liblinked.so").launch))
+    return stop_midway()
+
+
+def by_proc_address(flags=0):
+    lookup = look_up(address(driver.cuGetProcAddress_v2), b"cuGetProcAddress")
+    queue(through=look_up(lookup, b"cuLaunchKernel", flags))
+    return stop_midway()
+
+
+def per_thread_stream():
+    return by_proc_address(flags=2)
+
+
+def two_streams():
+    streams = [new_stream(), new_stream()]
+    for index in range(KERNELS):
+        queue(1, stream=streams[index % 2])
+    return stop_midway()
+
+
+def captured_graph():
+    stream, graph = new_stream(), c_void_p()
+    driver.cuStreamBeginCapture_v2(stream, 0)
+    queue(stream=stream)
+    driver.cuStreamEndCapture(stream, byref(graph))
+    driver.cuGraphLaunch(graph, None)
+    return stop_midway()
+
+
+def waits_by_kernel_length():
+    waits, counts = c_int.in_dll(driver, "stand_in_waits"), {}
+    kernel_us.value = int(sys.argv[2])
+    open_gate()
+    for phase in ("learning", "learned"):
+        before = waits.value
+        queue()
+        driver.cuCtxSynchronize()
+        counts[phase] = waits.value - before
+    page.close()
+    queue(1)
+    return counts | {"slipped_through": settled() - 2 * KERNELS}
+
+
+def large_copy():
+    source = os.urandom(20 * 2**20 + 3)
+    target = ctypes.create_string_buffer(len(source))
+    driver.cuMemcpyHtoDAsync_v2(target, source, c_size_t(len(source)), None)
+    settled()
+    held = not any(target.raw[:64])
+    open_gate()
+    driver.cuCtxSynchronize()
+    return {"held": held, "pieces": c_int.in_dll(driver, "stand_in_copies").value, "whole": target.raw == source}
+
+
+def rtld_next():
+    return ctypes.CDLL("liblinked.so").next_has_the_driver()
+
+
+def counted_steps():
+    seen = []
+    open_gate()
+    for _ in Context("cuda", Pacer(lambda steps, _: seen.append([steps, finished.value]))).steps(range(5)):
+        queue(10)
+    return seen
+
+
+print(json.dumps(globals()[sys.argv[1]]()), flush=True)
+os._exit(0)

@@ -1,0 +1,68 @@
+"""Stock DeepSpeed on CPU, beside a real agent."""
+
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+
+from freeride.bus.page import Page
+from freeride.client import Client
+from freeride.demo.pipeline import Pipeline
+from freeride.demo.plan import Plan
+from freeride.demo.processes import running_agent
+from freeride.demo.side_work import ENDLESS, Submitted, rmat_edges
+from tests.helpers import CORE, eventually, is_gone
+
+CORES = [f"cpu:{core}" for core in sorted(os.sched_getaffinity(0))[-2:]]
+
+
+def test_losses_are_identical_with_side_tasks_with_no_agent_and_when_it_is_killed():
+    np.save("graph.npy", rmat_edges(10))
+    with Pipeline(Plan.on_cores(CORES)) as pipeline:
+        pipeline.warm_up()
+        pipeline.order("save")
+
+        def losses(hooked, meanwhile=lambda: None):
+            pipeline.order("restore")
+            pipeline.send("train", iterations=8, hooked=[0, 1] if hooked else [])
+            meanwhile()
+            return pipeline.replies()[0]["losses"]
+
+        alone = losses(hooked=False)
+        assert alone[-1] < alone[0]
+        assert losses(hooked=True) == alone
+        with running_agent(CORES) as agent:
+            tasks = [Submitted("pagerank", "graph.npy", "--out", "r.csv", "--iterations", ENDLESS) for _ in CORES]
+            while not all(task.steps() for task in tasks):
+                assert losses(hooked=True) == alone
+            pids, steps = [task.status()["pid"] for task in tasks], tasks[0].steps()
+
+            def kill_the_agent():
+                eventually(lambda: tasks[0].steps() > steps)
+                agent.process.kill()
+
+            assert losses(hooked=True, meanwhile=kill_the_agent) == alone
+            eventually(lambda: all(map(is_gone, pids)))
+
+
+@pytest.mark.parametrize(("stage", "micro_batches", "expected_units"), [(1, 4, [1, 2, 1, 2]), (2, 3, [2, 4])])
+def test_every_wait_of_1f1b_becomes_a_forecast_bubble(paths, stage, micro_batches, expected_units):
+    """Of three stages, the middle one waits at the head, for its first gradient, in the cool-down and at the tail."""
+    unit_s, devices = 0.1, [None] * 3
+    with (
+        running_agent([CORE]),
+        Pipeline(
+            dataclasses.replace(Plan.on_cores(devices), micro_batches=micro_batches), {"FREERIDE_DEVICE": CORE}
+        ) as pipeline,
+    ):
+        pipeline.order("stand_in", seconds={"forward": unit_s, "backward": 2 * unit_s, "update": 0})
+        pipeline.order("train", iterations=1, hooked=[])
+        pipeline.order("train", iterations=3, hooked=[stage])
+        assert not Client().status()["devices"][0]["trainer"]  # it has detached
+        bubbles = Page(paths.page(CORE)).bubbles_since(0)
+    long = [bubble for bubble in bubbles if bubble.close_ns - bubble.open_ns > unit_s * 0.5e9]
+    assert len(long) == 3 * len(expected_units)
+    last_step = long[-len(expected_units) :]
+    assert [round((bubble.close_ns - bubble.open_ns) / 1e9 / unit_s) for bubble in last_step] == expected_units
+    assert [round(bubble.forecast_ns / 1e9 / unit_s) for bubble in last_step] == expected_units

@@ -1,0 +1,81 @@
+"""The gate against a stand-in driver. test_gate_gpu.py covers the same ground on a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import PROGRAMS, ROOT, gate_environment
+
+
+@pytest.fixture(scope="module")
+def driver_dir(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("driver")
+    build = ["cc", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"]
+    driver = directory / "libcuda.so.1"
+    subprocess.run(
+        [*build, "-Wl,-Bsymbolic,-soname,libcuda.so.1", ROOT / "tests/stand_in/driver.c", "-o", driver], check=True
+    )
+    subprocess.run([*build, ROOT / "tests/stand_in/linked.c", driver, "-o", directory / "liblinked.so"], check=True)
+    return directory
+
+
+@pytest.fixture
+def run_case(page, driver_dir):
+    def run(*arguments, **variables):
+        environment = os.environ | gate_environment(page) | {"LD_LIBRARY_PATH": str(driver_dir)} | variables
+        command = [sys.executable, PROGRAMS / "stand_in_cases.py", *arguments]
+        return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True, timeout=60).stdout)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("case", "most_after_close"),
+    [
+        ("by_dlsym", 1),
+        ("by_linking", 1),
+        ("by_proc_address", 1),
+        ("per_thread_stream", 1),
+        ("two_streams", 2),
+        ("captured_graph", 4),
+    ],
+)
+def test_a_close_stops_a_deep_queue(run_case, case, most_after_close):
+    seen = run_case(case)
+    assert seen["while_shut"] == 0
+    assert seen["after_close"] - seen["at_close"] <= most_after_close
+    assert seen["after_close"] < seen["in_the_end"] == 200
+
+
+def test_without_the_library_nothing_is_stopped(run_case):
+    assert run_case("by_dlsym", LD_PRELOAD="")["while_shut"] > 0
+
+
+@pytest.mark.parametrize(("kernel_us", "fewest", "most"), [(10, 6, 9), (400, 200, 200)])
+def test_waits_are_spaced_by_learned_gpu_time(run_case, kernel_us, fewest, most):
+    seen = run_case("waits_by_kernel_length", str(kernel_us))
+    assert fewest <= seen["learned"] <= most
+    assert seen["slipped_through"] == 0
+
+
+def test_a_large_copy_is_held_and_split(run_case):
+    assert run_case("large_copy") == {"held": True, "pieces": 3, "whole": True}
+
+
+def test_rtld_next_still_means_the_callers_next(run_case):
+    assert run_case("rtld_next") == 1
+
+
+def test_a_step_counts_only_when_its_gpu_work_is_done(run_case):
+    reports = run_case("counted_steps")
+    assert all(kernels_done >= 10 * steps for steps, kernels_done in reports)
+    assert reports[-1] == [5, 50]
+
+
+def test_a_task_that_cannot_be_gated_does_not_run(run_case):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        run_case("by_dlsym", STAND_IN_NO_MEMORY_OPERATIONS="1")
+    assert b"--no-gate" in failure.value.stderr

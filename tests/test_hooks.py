@@ -1,0 +1,96 @@
+"""freeride.bubble() and attach() in a process of their own, where they can do no harm to the next test."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from freeride.bus.page import Page
+from tests.helpers import CORE
+
+
+def run_trainer(source):
+    prelude = f"import os, sys, time, freeride\nCORE = {CORE!r}\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(source)]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+
+
+def bubbles(client):
+    return client.status()["devices"][0]["bubbles"]
+
+
+def test_importing_and_marking_waits_with_no_agent_leaves_no_trace(paths):
+    result = run_trainer("""
+        with freeride.bubble():
+            freeride.step()
+        print([name for name in ("torch", "cupy", "numpy") if name in sys.modules], len(os.listdir("/proc/self/task")))
+    """)
+    assert (result.stdout, result.stderr) == ("[] 1\n", "")
+    assert not paths.home.exists()
+
+
+@pytest.mark.parametrize("arguments", ["'tpu:0'", "CORE, 'soon'", "CORE, float('nan')", "[]"])
+def test_a_bad_argument_warns_once_and_never_raises(arguments):
+    result = run_trainer(f"""
+        for _ in range(3):
+            with freeride.bubble({arguments}):
+                print("trained")
+    """)
+    assert result.stdout == "trained\n" * 3
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_nested_waits_are_one_bubble_and_exceptions_pass(client):
+    result = run_trainer("""
+        try:
+            with freeride.bubble(CORE), freeride.bubble(CORE, expected_s=1):
+                raise KeyError
+        except KeyError:
+            print("passed")
+    """)
+    assert (result.stdout, bubbles(client)) == ("passed\n", 1)
+
+
+def test_a_forked_child_lends_nothing(client):
+    result = run_trainer("""
+        for _ in range(2):
+            with freeride.bubble(CORE):
+                if os.fork() == 0:
+                    with freeride.bubble(CORE):
+                        sys.exit()
+                print(os.wait()[1])
+    """)
+    assert (result.stdout, bubbles(client)) == ("0\n0\n", 2)
+
+
+def test_disable_makes_every_hook_inert(client, monkeypatch):
+    monkeypatch.setenv("FREERIDE_DISABLE", "1")
+    result = run_trainer("""
+        with freeride.bubble(CORE):
+            print(freeride.attach(object()).reason)
+    """)
+    assert (result.stdout, bubbles(client)) == ("FREERIDE_DISABLE is set\n", 0)
+
+
+def test_an_unknown_engine_gets_one_warning():
+    result = run_trainer("""
+        for _ in range(2):
+            hooks = freeride.attach("not an engine")
+            hooks.detach()
+        print(hooks.active, hooks.reason)
+    """)
+    assert result.stdout.startswith("False attach() takes a DeepSpeed PipelineEngine")
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_step_gives_each_wait_of_a_loop_its_own_forecast(agent, paths):
+    run_trainer("""
+        for _ in range(3):
+            freeride.step()
+            for seconds in (0.005, 0.1):
+                with freeride.bubble(CORE):
+                    time.sleep(seconds)
+    """)
+    short, long = Page(paths.page(CORE)).bubbles_since(4)
+    assert 4e6 < short.forecast_ns < 90e6 < long.forecast_ns

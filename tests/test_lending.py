@@ -1,0 +1,44 @@
+import pytest
+
+from freeride.agents import lending
+from freeride.agents.lending import BubbleSeen, DrainsMeasured, Grant, LookAgain, SetHeir, SetLead, SetLongest
+
+MS, US = 10**6, 10**3
+
+
+@pytest.fixture
+def policy():
+    made = lending.Lending(is_core=False)
+    made.handle(lending.TrainerChanged(lends=True))
+    assert made.handle(lending.TaskChanged(1, gated=True))[-1] == SetHeir(1)
+    first = made.handle(BubbleSeen(1, 0, 40 * MS, MS))
+    assert first == [SetLongest(40 * MS), Grant(1, 1, 0), LookAgain(45 * MS)]
+    return made
+
+
+def test_a_forecast_bubble_needs_no_grant(policy):
+    assert policy.handle(BubbleSeen(3, 100 * MS, 10 * MS, 101 * MS)) == [LookAgain(114 * MS)]
+
+
+def test_an_overdue_wait_is_lent_in_leases_that_grow(policy):
+    assert policy.handle(BubbleSeen(1, 0, 40 * MS, 48 * MS)) == [Grant(1, 1, 60 * MS), LookAgain(54 * MS)]
+    assert policy.handle(BubbleSeen(1, 0, 40 * MS, 9000 * MS))[0] == Grant(1, 1, 9100 * MS)
+
+
+def test_a_dead_trainers_bubble_is_not_lent_again(policy):
+    assert policy.handle(lending.TrainerChanged(lends=False)) == [SetHeir(0)]
+    assert policy.handle(BubbleSeen(1, 0, 40 * MS, 500 * MS)) == []
+
+
+@pytest.mark.parametrize(
+    ("drains_us", "lead_us"),
+    [
+        ([10] * 100, 200),
+        ([100] * 80 + [350] * 20, 350),
+        ([250] * 99 + [9000], 250),
+        ([250] * 97 + [1000] * 3, 700),
+        ([900_000] * 100, 20_000),
+    ],
+)
+def test_the_lead_follows_the_drains(policy, drains_us, lead_us):
+    assert policy.handle(DrainsMeasured(tuple(us * US for us in drains_us))) == [SetLead(1, lead_us * US)]

@@ -1,0 +1,47 @@
+import contextlib
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from freeride.bus import messages
+from freeride.errors import ProtocolError
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        messages.BubbleOpened("cpu:0", 3, 10**15, 0),
+        messages.Submit("é", [b"ls", b"\xff"], b"/", {b"A": b"b"}, False, device="cpu:1", gpu_memory_bytes=2**33),
+        messages.Wait(["a", "b"], 5),
+        messages.Status(None),
+    ],
+)
+def test_round_trip(message):
+    assert messages.decode(messages.encode(message)) == message
+
+
+def test_the_trainers_encoder_gives_the_same_bytes():
+    assert messages.bubble_encoder("cpu:0")(3, 4, 5) == messages.encode(messages.BubbleOpened("cpu:0", 3, 4, 5))
+
+
+@pytest.mark.parametrize(
+    ("wire", "complaint"),
+    [
+        ([2, "Status", None], "different versions"),
+        ([1, "Reboot"], "unreadable"),
+        ([1, "Cancel"], "unreadable"),
+        ([1, "Wait", ["a", 5], 1], "Wait.task_ids"),
+        ([1, "BubbleOpened", "cpu:0", True, 0, 0], "BubbleOpened.epoch"),
+    ],
+)
+def test_bad_messages_are_named(wire, complaint):
+    with pytest.raises(ProtocolError, match=complaint):
+        messages.decode(msgpack.packb(wire))
+
+
+@given(st.binary(max_size=40) | st.binary(max_size=20).map(lambda tail: b"\x93\x01\xa6Status" + tail))
+def test_any_bytes_give_a_message_or_a_protocol_error(data):
+    with contextlib.suppress(ProtocolError):
+        assert isinstance(messages.decode(data), messages.Message)

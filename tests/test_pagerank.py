@@ -1,0 +1,98 @@
+import csv
+from pathlib import Path
+
+import networkx
+import numpy as np
+import pytest
+
+from freeride import FreeRideError
+from freeride.demo.side_work import rmat_edges
+from freeride.tasks.files.graphs import Graph, Ids
+from freeride.tasks.pagerank import solvers
+from freeride.tasks.pagerank.links import Links
+from tests.helpers import BACKENDS, run_alone, shared_file
+
+
+def ranks_of(graph, *options, backend="cpu"):
+    run_alone("pagerank", graph, "--out", "out/ranks.csv", *options, backend=backend)
+    with open("out/ranks.csv", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["vertex", "rank"]
+    return {vertex: float(rank) for vertex, rank in rows}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("options", "kind", "damping", "within"),
+    [
+        ([], networkx.DiGraph, 0.85, 1e-6),
+        (["--undirected", "--damping", "0.5"], networkx.Graph, 0.5, 1e-6),
+        (["--tolerance", "1e-11"], networkx.DiGraph, 0.85, 1e-10),
+    ],
+)
+def test_agrees_with_networkx(backend, options, kind, damping, within):
+    """The graph has repeated edges, loops, dangling vertices, and rows long enough to be split."""
+    edges = rmat_edges(13)
+    np.savetxt("edges.txt", edges, "%d")
+    expected = networkx.pagerank(kind(edges.tolist()), damping, tol=1e-16, max_iter=1000)
+    found = ranks_of("edges.txt", *options, backend=backend)
+    assert len(found) == len(expected)
+    assert sum(abs(found[str(vertex)] - rank) for vertex, rank in expected.items()) < within
+    assert list(found.values()) == sorted(found.values(), reverse=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_wiki_vote(backend):
+    found = ranks_of(shared_file("wiki-vote.txt"), backend=backend)
+    assert len(found) == 7115
+    assert dict(list(found.items())[:3]) == pytest.approx(
+        {"4037": 0.0046072, "15": 0.0036799, "6634": 0.0035869}, abs=1e-7
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ldbc(backend):
+    expected = dict(line.split() for line in shared_file("ldbc-example-directed-PR").read_text().splitlines())
+    found = ranks_of(shared_file("ldbc-example-directed.e"), "--iterations", "2", backend=backend)
+    assert found == pytest.approx({vertex: float(rank) for vertex, rank in expected.items()}, rel=1e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_iteration_by_hand(backend):
+    Path("edges.txt").write_text("1 2\n")
+    assert ranks_of("edges.txt", "--iterations", "1", "--damping", "0.8", backend=backend) == pytest.approx(
+        {"1": 0.3, "2": 0.7}
+    )
+
+
+def test_launches_cover_every_link_once_and_none_is_long():
+    edges = rmat_edges(14)
+    links = Links.build(Graph(edges[:, 0], edges[:, 1], Ids(np.arange(2**14), [])))
+    layout = solvers.GpuLayout.build(links)
+    starts = layout.piece_offsets[layout.bundles[:, 0]]
+    sizes = [starts[end] - starts[first] for first, end in layout.launches(50_000)]
+    assert sum(sizes) == len(links.sources) == len(np.unique(edges, axis=0))
+    assert max(sizes) <= 50_000 + solvers.PIECE_LINKS
+    assert 0 <= np.diff(layout.piece_offsets).min() < np.diff(layout.piece_offsets).max() == solvers.PIECE_LINKS
+
+
+def test_an_id_does_not_become_a_formula():
+    Path("edges.txt").write_text("=SUM(A1) @cmd\n-5 +x\n")
+    assert ranks_of("edges.txt").keys() == {"'=SUM(A1)", "'@cmd", "-5", "'+x"}
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--out", "edges.txt"], "is an input"),
+        (["--out", "."], "is a folder"),
+        (["--out", "edges.txt/ranks.csv"], "cannot write"),
+        (["--damping", "1"], "below 1"),
+        (["--tolerance", "1e-3", "--iterations", "3"], "not both"),
+    ],
+)
+def test_bad_options(options, complaint):
+    Path("edges.txt").write_text("1 2\n")
+    with pytest.raises(FreeRideError, match=complaint):
+        ranks_of("edges.txt", *options)
+    assert Path("edges.txt").read_text() == "1 2\n"
