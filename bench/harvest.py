@@ -32,6 +32,7 @@ CONTROLS = (*MANAGED_CONTROLS, "none", "mps")
 LEARNING_ITERATIONS = 12
 BASELINE_ITERATIONS = 3
 FREE_TIMING_S = 2.0
+NVML_WINDOW_S = 1.2
 
 Managed = dict[tuple[str, str], tuple[Path, Submitted]]
 
@@ -122,8 +123,10 @@ class Bench:
         return managed
 
     def _time_on_free_device(self, name: str, program: Uncontrolled) -> None:
-        program.time_steps(FREE_TIMING_S)
+        program.resume()
+        time.sleep(NVML_WINDOW_S)
         busy_share = devices.gpu_busy_share(self._device) if self._on_gpu else None
+        program.time_steps(FREE_TIMING_S)
         self.free[name] = {"step_ms": program.step_s * 1000, "gpu_busy_share": busy_share}
         common.say(f"{name} on the free device: {self.free[name]}")
 
@@ -203,7 +206,7 @@ def _parse_options(has_gpu: bool) -> argparse.Namespace:
     parser.add_argument(
         "--stages", nargs="+", type=int, choices=range(4 if has_gpu else 2), default=[1, 3][: 1 + has_gpu]
     )
-    parser.add_argument("--pairs", type=int, choices=range(2, 1000), metavar="N", default=8, help="pairs of blocks")
+    parser.add_argument("--pairs", type=int, choices=range(2, 1000), metavar="N", default=10, help="pairs of blocks")
     parser.add_argument("--iterations", type=int, choices=range(1, 21), metavar="N", default=6, help="timed in a block")
     parser.add_argument("--baseline-pairs", type=int, choices=range(2, 1000), metavar="N", default=3)
     parser.add_argument("--json", action="store_true", help="print only JSON")

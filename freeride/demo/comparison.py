@@ -21,6 +21,7 @@ class Comparison:
         self._steps_before = self._steps()
         self.alone_s: list[float] = []
         self.shared_s: list[float] = []
+        self._longest_s = {False: 0.0, True: 0.0}
         self.losses: list[float] = []
         self.losses_identical = True
         self.side_steps = 0
@@ -46,6 +47,7 @@ class Comparison:
         seconds, losses = self._pipeline.train(UNTIMED + self._iterations, hooked=hooked)
         self._outside_training_s += sum(work.hold() for work in present)
         (self.shared_s if shared else self.alone_s).append(statistics.fmean(seconds[UNTIMED:]))
+        self._longest_s[shared] = max(self._longest_s[shared], *seconds[UNTIMED:])
         return losses
 
     def result(self, idle_s: float, free_step_s: float) -> dict[str, float | int | bool]:
@@ -70,5 +72,7 @@ class Comparison:
             "side_steps": self.side_steps,
             "losses_identical": self.losses_identical,
             "iteration_ms": alone_s * 1000,
+            "longest_alone_ms": self._longest_s[False] * 1000,
+            "longest_shared_ms": self._longest_s[True] * 1000,
             "timed_iterations": pairs * self._iterations,
         }

@@ -8,6 +8,8 @@ import torch.distributed
 from freeride.demo import gpt
 from freeride.demo.plan import Plan
 
+PINNED_BUFFERS = 16
+
 
 def build(plan: Plan, stage: int, rendezvous_file: str) -> Any:
     import deepspeed
@@ -23,7 +25,7 @@ def build(plan: Plan, stage: int, rendezvous_file: str) -> Any:
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # or it compiles for most of a minute
     deepspeed.init_distributed(backend)
     if on_gpu and backend == "gloo":
-        _send_through_host(deepspeed.runtime.pipe.p2p)
+        _send_through_host(deepspeed.runtime.pipe.p2p, (plan.rows, plan.sequence, plan.link_width))
 
     layers = [LayerSpec(gpt.Stage, plan, index) for index in range(stages)]
     model = PipelineModule(layers, num_stages=stages, loss_fn=gpt.loss, partition_method="uniform")
@@ -38,9 +40,11 @@ def build(plan: Plan, stage: int, rendezvous_file: str) -> Any:
     return engine
 
 
-def _send_through_host(p2p: Any) -> None:
+def _send_through_host(p2p: Any, activation_shape: tuple[int, ...]) -> None:
     """gloo takes only host tensors. DeepSpeed's own staging copies back into the live activation."""
     send, receive = p2p.send, p2p.recv
+    # Pinning memory is slow, so torch's cache of it is filled now and not in some timed iteration.
+    [torch.empty(activation_shape, pin_memory=True) for _ in range(PINNED_BUFFERS)].clear()
 
     def staged_send(tensor: torch.Tensor, stage: int) -> None:
         send(torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor.detach()), stage)

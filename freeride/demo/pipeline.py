@@ -71,6 +71,7 @@ class Pipeline(contextlib.ExitStack):
 
     def warm_up(self) -> None:
         self.train(2, hooked=False)
+        self.order("freeze_heap")
         if None in self.plan.devices:
             self.order("stand_in", seconds=self.time_parts(5))
 

@@ -1,6 +1,7 @@
 """One rank of the demo's pipeline: PLAN STAGE RENDEZVOUS_FILE. It takes orders as JSON lines on stdin."""
 
 import copy
+import gc
 import json
 import os
 import statistics
@@ -108,6 +109,11 @@ class Rank:
         hooks.detach()
         seconds = stopwatch.seconds()
         return sum(seconds["wait"]) / max(seconds["all"][0], 1e-9)
+
+    def freeze_heap(self) -> None:
+        """A full collection of torch's objects takes over 100 ms, which would fall into one arm by chance."""
+        gc.collect()
+        gc.freeze()
 
     def save(self) -> None:
         self._saved = self._batches.position, copy.deepcopy(self._state())
