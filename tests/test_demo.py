@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from freeride.demo.processes import Child
 from tests.helpers import ROOT, eventually, is_gone
 
 
@@ -51,6 +52,16 @@ def test_an_interrupted_demo_leaves_nothing_behind(end_signal):
         if end_signal == signal.SIGINT:
             assert demo.returncode == 130
             assert not list(Path(scratch).glob("freeride*"))
+
+
+def test_children_can_be_interrupted_even_from_a_background_job():
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        with Child(["-c", "import time; print('ready'); time.sleep(1000)"], end_signal=signal.SIGINT) as child:
+            eventually(child.output)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert child.process.returncode == -signal.SIGINT
 
 
 def test_latency_benchmark_reports_every_figure():

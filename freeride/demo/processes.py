@@ -18,7 +18,13 @@ from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
 
 START_TIMEOUT_S = 30
+END_TIMEOUT_S = 20
 _PR_SET_PDEATHSIG = 1
+
+
+def _end_with_parent(libc: ctypes.CDLL, end_signal: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job hands it down ignored
+    libc.prctl(_PR_SET_PDEATHSIG, int(end_signal))
 
 
 class Child:
@@ -33,6 +39,8 @@ class Child:
         end_signal: int = signal.SIGKILL,
     ) -> None:
         self._end_signal = end_signal
+        # Killing a busy MPS client can hang the server for everyone, so it gets as long as it takes.
+        self._patience_s = None if "CUDA_MPS_PIPE_DIRECTORY" in (environment or {}) else END_TIMEOUT_S
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", *map(str, arguments)],
@@ -42,7 +50,7 @@ class Child:
             stderr=self._log,
             text=True,
             start_new_session=True,
-            preexec_fn=functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(end_signal)),
+            preexec_fn=functools.partial(_end_with_parent, ctypes.CDLL(None), end_signal),
         )
 
     def output(self) -> str:
@@ -57,7 +65,7 @@ class Child:
         self.process.send_signal(self._end_signal)
         self.process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(20)
+            self.process.wait(self._patience_s)
         self.process.kill()
         with contextlib.suppress(BrokenPipeError), self.process:
             self._log.close()
