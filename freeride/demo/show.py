@@ -20,6 +20,7 @@ from freeride.demo.plan import Plan
 from freeride.demo.processes import private_directory, running_agent
 from freeride.demo.side_work import ENDLESS, WARM_STEPS, StepFile, Submitted, Uncontrolled, rmat_edges
 from freeride.errors import FreeRideError
+from freeride.tasks import kernels
 from freeride.tasks.files import checks
 from freeride.tasks.files.pairs import MAX_FILE_BYTES
 
@@ -37,7 +38,7 @@ def run(backend: str | None, graph: Path | None) -> dict[str, Any]:
     plan = _plan(backend)
     checks.require_modules("demo", "torch", "deepspeed", "scipy")
     if backend == "cuda":
-        checks.require_modules("cuda12` or `cuda13", "cupy")
+        kernels.require_cupy()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _interrupt_once)
 

@@ -14,7 +14,12 @@ from freeride.worker.definition import bind_arguments, is_task
 
 BUILT_IN = {
     "pagerank": "freeride.tasks.pagerank:pagerank",
-    "image-train": "freeride.tasks.image_train:image_train",
+    "sgd": "freeride.tasks.sgd:sgd",
+    "resize": "freeride.tasks.resize:resize",
+    "image-train": "freeride.tasks.vision.train:image_train",
+    "image-classify": "freeride.tasks.vision.classify:image_classify",
+    "generate": "freeride.tasks.language.generate:generate",
+    "embed": "freeride.tasks.language.embed:embed",
 }
 
 

@@ -30,6 +30,27 @@ class Ids:
     def texts(self, indices: NDArray[Any] | slice = slice(None)) -> list[str]:
         return [str(code) if code >= 0 else self.names[-1 - code] for code in self.codes[indices].tolist()]
 
+    def as_array(self) -> NDArray[Any]:
+        """Integers if every id is one, else strings."""
+        return self.codes if self.codes[0] >= 0 else np.array(self.texts())
+
+    def places_in(self, other: "Ids") -> NDArray[Any]:
+        """The index in `other` of each id, or -1."""
+        code_of = {name: -1 - index for index, name in enumerate(other.names)}
+        codes, named = self.codes.copy(), self.codes < 0
+        codes[named] = [code_of.get(self.names[-1 - code], -(2**62)) for code in codes[named].tolist()]
+        places = np.minimum(other.codes.searchsorted(codes), len(other) - 1)
+        return np.where(other.codes[places] == codes, places, -1)
+
+
+@dataclass(frozen=True)
+class Ratings:
+    users: Indices
+    items: Indices
+    values: NDArray[np.float32]
+    user_ids: Ids
+    item_ids: Ids
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -42,6 +63,13 @@ def read_graph(path: Path, *, names: bool = False) -> Graph:
     pairs, side = _read(path, with_values=False, names=names)
     codes = np.arange(1, side + 1) if side else _distinct(pairs.first + pairs.second)  # a matrix has lone vertices
     return Graph(_number(pairs.first, codes), _number(pairs.second, codes), Ids(codes, list(pairs.names)))
+
+
+def read_ratings(path: Path, *, names: bool = False) -> Ratings:
+    pairs, _ = _read(path, with_values=True, names=names)
+    user_ids, item_ids = (Ids(_distinct(blocks), list(pairs.names)) for blocks in (pairs.first, pairs.second))
+    users, items = _number(pairs.first, user_ids.codes), _number(pairs.second, item_ids.codes)
+    return Ratings(users, items, np.concatenate(pairs.values), user_ids, item_ids)
 
 
 def _read(path: Path, *, with_values: bool, names: bool) -> tuple[Pairs, int]:
@@ -73,6 +101,8 @@ def _read_matrix_market(path: Path, with_values: bool) -> tuple[Pairs, int]:
         matrix = scipy.io.mmread(stream)
     if with_values and not np.isfinite(matrix.data).all():
         raise ValueError("a rating is not a finite number")
+    if with_values and not matrix.nnz:
+        raise ValueError("the matrix has no entries")
     pairs = Pairs()
     pairs.add(matrix.row + 1, matrix.col + 1, matrix.data if with_values else None)
     return pairs, max(rows, columns)

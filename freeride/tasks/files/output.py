@@ -1,9 +1,10 @@
 """Results appear whole, or not at all."""
 
 import contextlib
+import csv
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)\s*[=+\-@]|[\t\r]")
@@ -20,6 +21,15 @@ def atomic_path(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_csv(path: Path, header: list[str]) -> Iterator[Callable[[Iterable[Iterable[str]]], None]]:
+    """Yields a function that writes rows. Bytes of an id that were not UTF-8 go out as they came in."""
+    with atomic_path(path) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(header)
+        yield writer.writerows
 
 
 def spreadsheet_text(cell: str) -> str:

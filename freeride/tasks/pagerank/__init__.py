@@ -1,6 +1,5 @@
 """The `pagerank` task."""
 
-import csv
 import math
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import freeride
+from freeride.tasks import kernels
 from freeride.tasks.files import checks
 from freeride.tasks.files.graphs import Ids, read_graph
-from freeride.tasks.files.output import atomic_path, spreadsheet_text
+from freeride.tasks.files.output import atomic_csv, spreadsheet_text
 from freeride.tasks.files.pairs import MAX_FILE_BYTES
 from freeride.tasks.pagerank.links import Links
 from freeride.tasks.pagerank.solvers import CpuSolver, GpuLayout, GpuSolver
@@ -55,7 +55,7 @@ def pagerank(
     tolerance = tolerance or DEFAULT_TOLERANCE
     solver: CpuSolver | GpuSolver
     if ctx.device == "cuda":
-        checks.require_modules("cuda12` or `cuda13", "cupy")
+        kernels.require_cupy()
         layout = GpuLayout.build(links)
         with ctx.setup():
             solver = GpuSolver(links, layout, damping, double=tolerance < DEFAULT_TOLERANCE)
@@ -77,10 +77,8 @@ def pagerank(
 def _write(out: Path, vertices: Ids, order: NDArray[Any], ranks: NDArray[Any]) -> None:
     by_rank = np.lexsort((order, -ranks))
     digits = 9 if ranks.dtype == np.float32 else 15
-    with atomic_path(out) as draft, draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["vertex", "rank"])
+    with atomic_csv(out, ["vertex", "rank"]) as write_rows:
         for start in range(0, len(by_rank), _ROWS_PER_WRITE):
             rows = by_rank[start : start + _ROWS_PER_WRITE]
             cells = (f"{rank:.{digits}g}" for rank in ranks[rows].tolist())
-            writer.writerows(zip(map(spreadsheet_text, vertices.texts(order[rows])), cells, strict=True))
+            write_rows(zip(map(spreadsheet_text, vertices.texts(order[rows])), cells, strict=True))

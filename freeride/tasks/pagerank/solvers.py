@@ -2,12 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from freeride.tasks import kernels
 from freeride.tasks.pagerank.links import Links
 
 PIECE_LINKS = 1024
@@ -90,10 +90,7 @@ class GpuSolver:
         if (1 / per_link[per_link > 0]).sum() < len(links.sources) / 5:  # too few reads to pay for the copy
             hot = 0
         defines = {"real": "double" if double else "float", "HOT": hot, "UNROLL": LINKS_PER_LANE, "THREADS": THREADS}
-        module = cupy.RawModule(
-            code=(resources.files(__package__) / "pagerank.cu").read_text(),
-            options=tuple(f"-D{name}={value}" for name, value in defines.items()),
-        )
+        module = kernels.compile_module(__package__, "pagerank.cu", **defines)
         self._gather, self._finish = module.get_function("gather"), module.get_function("finish")
         self._gather.max_dynamic_shared_size_bytes = self._hot_bytes = (hot + 1) * real().itemsize
         self._blocks = sm_count

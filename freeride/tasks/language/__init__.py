@@ -1,0 +1,1 @@
+"""Hugging Face models over JSON Lines: the `generate` and `embed` tasks."""

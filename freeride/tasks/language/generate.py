@@ -1,0 +1,77 @@
+"""The `generate` task."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import freeride
+from freeride.tasks.files import checks
+from freeride.tasks.language import records
+from freeride.tasks.language.records import Record
+
+
+def check(
+    prompts: Path, out: Path, max_new_tokens: int, temperature: float, batch: int, batch_tokens: int, **_: object
+) -> None:
+    checks.require(max_new_tokens > 0, "--max-new-tokens must be 1 or more")
+    checks.require(0 <= temperature <= 100, "--temperature must be from 0, which is greedy, to 100")
+    records.check(prompts, out, batch, batch_tokens)
+    records.require_usable(prompts, "prompt")
+
+
+@freeride.task
+def generate(
+    ctx: freeride.Context,
+    prompts: Path,
+    *,
+    model: str,
+    out: Path,
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    chat: bool = False,
+    batch: int = 256,
+    batch_tokens: int = 32768,
+    seed: int = 0,
+) -> None:
+    """Continues each {"id", "prompt"} line, and writes {"id", "text"} or {"id", "error"}. A step is one batch.
+
+    --chat wraps each prompt in the model's chat template.
+
+    Example: freeride submit generate prompts.jsonl --model distilbert/distilgpt2 --out texts.jsonl
+    """
+    import torch
+    import transformers
+
+    from freeride.tasks.language import models
+
+    with models.loading(model):
+        two_part = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False).is_encoder_decoder
+        loader = transformers.AutoModelForSeq2SeqLM if two_part else transformers.AutoModelForCausalLM
+        tokenizer, network = models.load(model, loader, ctx.device)
+    checks.require(not chat or bool(tokenizer.chat_template), f"{model} has no chat template: leave out --chat")
+    room = models.context_length(network) - (0 if two_part else max_new_tokens)
+    checks.require(room > 0, f"--max-new-tokens must be below the model's context, {models.context_length(network)}")
+    sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    torch.manual_seed(seed)
+    with ctx.setup():
+        network.to(ctx.device)
+
+    def plan(window: list[Record]) -> Iterator[list[Record]]:
+        texts = [record.text for record in window]
+        if chat:
+            turns = [[{"role": "user", "content": text}] for text in texts]
+            texts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        for record, tokens in zip(window, tokenizer(texts, add_special_tokens=not chat).input_ids, strict=True):
+            record.tokens = tokens
+            if not 0 < len(record.tokens) <= room:
+                record.fail(f"the prompt has {len(record.tokens):,} tokens, and there is room for 1 to {room:,}")
+        return records.batches(window, batch, batch_tokens, max_new_tokens)
+
+    def run(rows: list[Record]) -> None:
+        given = models.padded(tokenizer, rows, "right" if two_part else "left", ctx.device)
+        made = network.generate(**given, max_new_tokens=max_new_tokens, pad_token_id=tokenizer.pad_token_id, **sampling)
+        new_tokens = made[:, 0 if two_part else given.input_ids.shape[1] :].tolist()
+        for record, text in zip(rows, tokenizer.batch_decode(new_tokens, skip_special_tokens=True), strict=True):
+            record.result = {"text": text}
+
+    records.process(ctx, records.read(prompts, "prompt"), out, plan, run)

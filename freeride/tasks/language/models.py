@@ -1,0 +1,41 @@
+"""Loads a Hugging Face model by name or from a folder. Code that comes with a model is never run."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from freeride import FreeRideError
+from freeride.tasks.language.records import Record
+
+_NO_LIMIT = 10**9
+
+
+@contextlib.contextmanager
+def loading(name: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().split("\n")[0]
+        raise FreeRideError(f"cannot load the model {name!r}: give a hub name or a folder ({cause})") from error
+
+
+def load(name: str, loader: Any, device: str) -> tuple[Any, Any]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model = loader.from_pretrained(name, dtype="auto" if device == "cuda" else torch.float32, trust_remote_code=False)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    return tokenizer, model.eval().requires_grad_(False)
+
+
+def context_length(model: Any) -> int:
+    return int(getattr(model.config, "max_position_embeddings", None) or _NO_LIMIT)
+
+
+def padded(tokenizer: Any, batch: list[Record], side: str, device: str) -> Any:
+    rows = {"input_ids": [record.tokens for record in batch]}
+    return tokenizer.pad(rows, padding_side=side, return_attention_mask=True, return_tensors="pt").to(device)

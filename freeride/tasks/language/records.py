@@ -1,0 +1,105 @@
+"""JSON Lines in, JSON Lines out, in the same order, with batches of like length in between."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import freeride
+from freeride.tasks.files import checks, text
+from freeride.tasks.files.output import atomic_path
+
+MAX_FILE_BYTES = 64 * 2**30
+LONGEST_LINE = 2**22
+# Sorting by length happens within a window, which bounds the memory.
+WINDOW = 8192
+
+
+@dataclass
+class Record:
+    id: Any
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    result: dict[str, Any] | None = None
+
+    def fail(self, cause: str) -> None:
+        self.result = {"error": cause}
+
+
+def check(records: Path, out: Path, batch: int, batch_tokens: int) -> None:
+    checks.require_file(records, MAX_FILE_BYTES)
+    checks.require_output(out, records)
+    checks.require(batch > 0 and batch_tokens > 0, "--batch and --batch-tokens must be 1 or more")
+    checks.require_modules("llm", "torch", "transformers")
+
+
+def read(path: Path, key: str) -> Iterator[Record]:
+    """A line that cannot be used gives a record that has already failed. With no id, its line number is its id."""
+    for first_number, block in text.blocks(path, 2**20, LONGEST_LINE):
+        for number, line in enumerate(block.split("\n"), first_number):
+            if line := line.strip().removeprefix("\ufeff"):
+                yield _parse(line, key, number, f"{path.name}, line {number}")
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not allowed")
+
+
+def _parse(line: str, key: str, number: int, place: str) -> Record:
+    try:
+        fields = json.loads(line, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as error:
+        return Record(None, result={"error": f"{place}: not JSON ({getattr(error, 'msg', error)})"})
+    if not isinstance(fields, dict):
+        return Record(None, result={"error": f"{place}: not a JSON object"})
+    record = Record(fields.get("id", number), fields.get(key, ""))
+    if not isinstance(record.text, str) or not record.text:
+        record.fail(f'{place}: "{key}" must be a string that is not empty')
+    elif any("\ud800" <= character <= "\udfff" for character in ("" if record.text.isascii() else record.text)):
+        record.fail(f"{place}: the text is not valid UTF-8")
+    return record
+
+
+def require_usable(path: Path, key: str) -> None:
+    """Before a model is loaded: a file with nothing usable at its top is the wrong file."""
+    if not path.is_file():
+        return  # a pipe can be read only once
+    top = list(itertools.islice(read(path, key), WINDOW))
+    checks.require(bool(top), f"{path} is empty")
+    if all(record.result for record in top):
+        cause = (top[0].result or {})["error"]
+        raise freeride.FreeRideError(f'{cause}; each line must look like {{"id": 1, "{key}": "..."}}')
+
+
+def batches(records: list[Record], most_rows: int, most_tokens: int, extra_tokens: int) -> Iterator[list[Record]]:
+    """Longest first, so that too large a batch fails at once. They depend on the input alone, never on timing."""
+    pending = sorted((record for record in records if record.result is None), key=lambda record: -len(record.tokens))
+    start = 0
+    while start < len(pending):
+        rows = max(1, min(most_rows, most_tokens // (len(pending[start].tokens) + extra_tokens)))
+        yield pending[start : start + rows]
+        start += rows
+
+
+def process(
+    ctx: freeride.Context,
+    records: Iterator[Record],
+    out: Path,
+    plan: Callable[[list[Record]], Iterator[list[Record]]],
+    run: Callable[[list[Record]], None],
+) -> None:
+    """`plan` tokenises a window's good records and batches them; `run` gives each record of a batch its result."""
+    count = failed = 0
+    with atomic_path(out) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        while window := list(itertools.islice(records, WINDOW)):
+            good = [record for record in window if record.result is None]
+            for batch in ctx.steps(list(plan(good)) if good else []):
+                run(batch)
+            for record in window:
+                assert record.result is not None
+                print(json.dumps({"id": record.id, **record.result}, ensure_ascii=False), file=file)
+                failed += "error" in record.result
+            count += len(window)
+    print(f"wrote {count:,} lines to {out}, {failed:,} of them errors")

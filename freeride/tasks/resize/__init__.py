@@ -1,0 +1,123 @@
+"""The `resize` task."""
+
+import re
+from collections import Counter, deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import freeride
+from freeride.tasks import kernels
+from freeride.tasks.files import checks, images
+from freeride.tasks.files.output import atomic_path
+from freeride.tasks.resize.resamplers import CpuResampler, GpuResampler
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_SIDE = 16383  # WebP's limit
+QUALITY = 90
+_FORMATS = {".png": "PNG", ".webp": "WEBP"}
+
+
+def check(folder: Path, out: Path, size: str, watermark: Path | None, **_: object) -> None:
+    _parse_size(size)
+    checks.require_folder(folder)
+    checks.require_writable(out.resolve())
+    checks.require(out.resolve() != folder.resolve(), f"{out} is the input folder: give --out another")
+    if watermark is not None:
+        checks.require_file(watermark, images.MAX_FILE_BYTES)
+    checks.require_modules("tasks", "PIL")
+
+
+@freeride.task
+def resize(
+    ctx: freeride.Context,
+    folder: Path,
+    *,
+    out: Path,
+    size: str,
+    filter: Literal["bilinear", "bicubic", "lanczos"] = "bicubic",
+    watermark: Path | None = None,
+    format: Literal["png", "jpeg"] | None = None,
+) -> None:
+    """Resizes every image under a folder to exactly --size, keeping subfolders and stems. A step is one image.
+
+    Example: freeride submit resize photos --out small --size 960x540 --watermark logo.png
+    """
+    width_height = _parse_size(size)
+    destinations = _plan_outputs(folder, out, format, watermark)
+    stamp = None if watermark is None else _load_watermark(watermark, width_height)
+    resampler: CpuResampler | GpuResampler = CpuResampler(width_height, filter)
+    if ctx.device == "cuda":
+        kernels.require_cupy()
+        with ctx.setup():
+            resampler = GpuResampler(width_height, filter)
+
+    # Threads decode ahead of the device and encode behind it.
+    loader = images.Loader(lambda path: resampler.prepare(images.load(path)), ahead=images.thread_count())
+    saving: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(images.thread_count()) as savers:
+        for path, prepared in ctx.steps(loader.each(destinations), total=len(destinations)):
+            saving.append(savers.submit(_save, resampler.resize(prepared), stamp, destinations[path]))
+            if len(saving) > images.thread_count():
+                saving.popleft().result()
+        for future in saving:
+            future.result()
+    print(f"wrote {len(destinations) - len(loader.broken):,} images to {out}")
+    loader.refuse_if_any_broke()
+
+
+def _parse_size(size: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*[xX×]\s*(\d{1,9})\s*", size)
+    width, height = map(int, match.groups()) if match else (0, 0)
+    checks.require(width > 0 and height > 0, f"{size!r} is not a size: give WIDTHxHEIGHT, such as 960x540")
+    within = max(width, height) <= MAX_SIDE and width * height <= images.MAX_PIXELS
+    checks.require(within, f"--size is limited to {MAX_SIDE:,} a side and {images.MAX_PIXELS:,} pixels")
+    return width, height
+
+
+def _plan_outputs(folder: Path, out: Path, format: str | None, watermark: Path | None) -> dict[Path, Path]:
+    sources = images.require_images(folder)
+
+    def named(source: Path, stem: str) -> Path:
+        suffix = {"png": ".png", "jpeg": ".jpg", None: source.suffix.lower()}[format]
+        return out / source.parent.relative_to(folder) / f"{stem}{suffix}"
+
+    # a.png and a.jpg become a.png.png and a.jpg.png. Case does not tell names apart on every file system.
+    wanted = Counter(str(named(source, source.stem)).casefold() for source in sources)
+    taken, destinations = set(wanted), {}
+    for source in sources:
+        destination, number = named(source, source.stem), 0
+        while (number or wanted[str(destination).casefold()] > 1) and str(destination).casefold() in taken:
+            number += 1
+            destination = named(source, source.name + (f"-{number}" if number > 1 else ""))
+        taken.add(str(destination).casefold())
+        destinations[source] = destination
+
+    inputs = {path.resolve() for path in (*sources, *([watermark] if watermark else []))}
+    for destination in destinations.values():
+        checks.require(destination.resolve() not in inputs, f"{destination} is an input: give --out another folder")
+    return destinations
+
+
+def _load_watermark(path: Path, size: tuple[int, int]) -> "Image":
+    try:
+        stamp = images.load(path).convert("RGBA")
+    except Exception as error:
+        raise freeride.FreeRideError(f"cannot read the watermark {path}: {error}") from error
+    stamp.thumbnail(size)  # only ever shrinks
+    return stamp
+
+
+def _save(image: "Image", stamp: "Image | None", destination: Path) -> None:
+    profile = image.info.get("icc_profile")
+    if stamp is not None:
+        profile = profile if image.mode.startswith("RGB") else None
+        mode, image = "RGB" + "A" * image.mode.endswith("A"), image.convert("RGBA")
+        image.alpha_composite(stamp, (image.width - stamp.width, image.height - stamp.height))
+        image = image.convert(mode)
+    file_format = _FORMATS.get(destination.suffix, "JPEG")
+    with atomic_path(destination) as draft:
+        image = images.without_alpha(image) if file_format == "JPEG" else image
+        image.save(draft, file_format, quality=QUALITY, icc_profile=profile)

@@ -1,0 +1,1 @@
+"""Image classifiers: the `image-train` and `image-classify` tasks."""
