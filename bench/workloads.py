@@ -1,5 +1,6 @@
-"""The side work that bench/harvest.py runs."""
+"""The side work that the benchmarks run."""
 
+import json
 import re
 import subprocess
 import sys
@@ -7,17 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import inputs
+
 from freeride.demo.side_work import ENDLESS, StepCounter, StepFile, Submitted, Uncontrolled
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
-NAMES = ("pagerank", "resnet50-script", "resnet50")
-
-_MAKE_GRAPH = """
-import importlib, sys, numpy
-from freeride.demo.side_work import rmat_edges
-arrays = importlib.import_module(sys.argv[3])
-arrays.save(sys.argv[1], rmat_edges(int(sys.argv[2]), arrays))
-"""
+CNNS = ("resnet18", "resnet50", "vgg19")
+NAMES = ("pagerank", "sgd", "resize", *CNNS, "generate", "resnet50-script", "finetune-script")
 
 
 def count_printed_steps(output: Callable[[], str]) -> int:
@@ -46,14 +43,36 @@ class Workload:
 
 
 def prepare(name: str, directory: Path, *, on_gpu: bool) -> Workload:
+    """Sizes on a CPU are small, and only show that everything runs."""
+
+    def made(maker: str, file_name: str, *arguments: object) -> str:
+        # In a process of its own, so that this one never holds a CUDA context.
+        path = directory / f"{name}-{file_name}"
+        subprocess.run(
+            [sys.executable, "-P", inputs.__file__, maker, path, json.dumps(arguments)], check=True, stdout=sys.stderr
+        )
+        return str(path)
+
+    out = ["--out", str(directory / f"{name}-out")]
+    if name in CNNS:
+        size = ["--batch", "64"] if on_gpu else ["--batch", "2", "--size", "32"]
+        return Workload(["image-train", "--model", name, "--steps", ENDLESS, *size])
     if name == "resnet50-script":
         return Workload([str(EXAMPLES / "resnet50_script.py"), "--steps", ENDLESS, "--batch", "64"], is_script=True)
-    if name == "resnet50":
-        size = ["--batch", "64"] if on_gpu else ["--batch", "2", "--size", "32"]
-        return Workload(["image-train", "--model", "resnet50", "--steps", ENDLESS, *size])
-    graph = directory / "rmat.npy"
-    # In a process of its own, so that this one never holds a CUDA context.
-    subprocess.run(
-        [sys.executable, "-c", _MAKE_GRAPH, graph, *(["22", "cupy"] if on_gpu else ["15", "numpy"])], check=True
-    )
-    return Workload(["pagerank", str(graph), "--out", str(directory / "ranks.csv"), "--iterations", ENDLESS])
+    if name == "pagerank":
+        graph = made("rmat", "graph.npy", *((22, "cupy") if on_gpu else (15, "numpy")))
+        return Workload(["pagerank", graph, *out, "--iterations", ENDLESS])
+    if name == "sgd":
+        return Workload(
+            ["sgd", made("ratings", "ratings.txt", 10**7 if on_gpu else 10**5), *out, "--epochs", "1000000000"]
+        )
+    if name == "resize":
+        return Workload(
+            ["resize", made("photos", "photos", 4000, 640, 426), *out, "--size=2048x2048", "--filter=lanczos"]
+        )
+    model = ["--model", made("language_model", "model", *((12, 768) if on_gpu else (1, 64)))]
+    if name == "generate":
+        batches = ["--max-new-tokens=8", f"--batch={256 if on_gpu else 4}"]
+        return Workload(["generate", made("prompts", "prompts.jsonl", 400_000, 48, 48), *model, *out, *batches])
+    size = [] if on_gpu else ["--batch=1", "--length=32"]
+    return Workload([str(EXAMPLES / "finetune_script.py"), *model, *out, "--steps=1000000", *size], is_script=True)

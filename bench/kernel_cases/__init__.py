@@ -1,0 +1,1 @@
+"""One module a kernel, each with CASES, prepare(case) and measure(case, prepared)."""

@@ -1,0 +1,54 @@
+"""Checks each CUDA kernel's result, then times it beside its peer and its memory floor. Needs a GPU.
+
+Example: python bench/kernels.py pagerank resize
+"""
+
+import argparse
+import importlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import common
+
+from freeride.bus import devices
+from freeride.errors import FreeRideError
+
+KERNELS = ("resize", "pagerank", "sgd")
+
+
+def _table_row(row: dict[str, Any]) -> list[str]:
+    times = (f"{row[key]:.2f}" for key in ("ours_ms", "peer_ms", "speedup", "floor_ms"))
+    return [row["case"], *times, f"{row['longest_launch_us']:.0f}", f"{row['prepare_s']:.1f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kernels", nargs="*", metavar="KERNEL", help=f"any of {', '.join(KERNELS)}; by default all")
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    options = parser.parse_args()
+    if unknown := set(options.kernels) - set(KERNELS):
+        parser.error(f"unknown kernel {unknown.pop()!r}")
+    if not devices.visible_gpus():
+        raise FreeRideError("no GPU is visible, and these kernels run on nothing else")
+
+    modules = [importlib.import_module(f"kernel_cases.{name}") for name in options.kernels or KERNELS]
+    with ThreadPoolExecutor(8) as pool:  # preparing takes far longer than timing
+        pending = [(module, case, pool.submit(module.prepare, case)) for module in modules for case in module.CASES]
+    rows = []
+    for module, case, prepared in pending:
+        for row in module.measure(case, prepared.result()):
+            rows.append(row | {"speedup": row["peer_ms"] / row["ours_ms"]})
+            common.say(json.dumps(rows[-1]))
+    if options.json:
+        common.print_json({"rows": rows})
+        return
+    common.print_markdown(
+        ["Case", "Ours, ms", "Peer, ms", "Speed-up", "Floor, ms", "Longest launch, µs", "Preparation, s"],
+        [_table_row(row) for row in rows],
+    )
+    print(common.hardware())
+
+
+if __name__ == "__main__":
+    common.run(main)

@@ -1,0 +1,199 @@
+"""Measures side work beside real DeepSpeed pipelines, under FreeRide and under the baselines."""
+
+import contextlib
+import json
+import os
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import common
+import mps
+import workloads
+
+from freeride.agents.device import OWNER
+from freeride.bus import devices
+from freeride.bus.page import Bubble, Drain, Page
+from freeride.bus.paths import Paths
+from freeride.demo.comparison import Comparison
+from freeride.demo.pipeline import Pipeline
+from freeride.demo.plan import Plan
+from freeride.demo.processes import private_directory, running_agent
+from freeride.demo.side_work import WARM_STEPS, SideWork, Submitted, Uncontrolled
+from freeride.hooks.lender import Lender
+
+MANAGED_CONTROLS = ("freeride", "whole-steps", "sigstop")
+CONTROLS = (*MANAGED_CONTROLS, "none", "mps")
+LEARNING_ITERATIONS = 12
+BASELINE_ITERATIONS = 3
+FREE_TIMING_S = 2.0
+NVML_WINDOW_S = 1.2
+
+Managed = dict[tuple[str, str], tuple[Path, Submitted]]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    plans: dict[str, Plan]  # by a label of the rig
+    rigs_of_task: dict[str, list[str]]
+    pairs: int
+    iterations: int
+    controls: tuple[str, ...] = ("freeride",)
+    baseline_pairs: int = 3
+
+
+class Drains:
+    """Collects from the page when each lease closed, when the GPU fell idle, and when the trainer came back."""
+
+    def __init__(self, device: str) -> None:
+        self._page = Page(Paths.from_environment().page(device))
+        self._first_count = self._page.fields.bubble_count
+        self._first_leases = self._page.slot(OWNER).leases
+        self._bubbles: dict[str, Bubble] = {}
+        self._drains: dict[str, Drain] = {}
+
+    def collect(self) -> None:
+        self._bubbles |= {bubble.epoch: bubble for bubble in self._page.bubbles_since(self._first_count)}
+        for drain in self._page.last_drains(OWNER):
+            if drain.epoch in self._bubbles:
+                self._drains[drain.epoch] = drain
+
+    def result(self) -> dict[str, Any]:
+        pairs = [(self._bubbles[epoch], drain) for epoch, drain in self._drains.items()]
+        if not pairs:
+            return {}  # the host never got a wait queued behind running work, so no drain was marked
+        leads_ns = [bubble.open_ns + bubble.forecast_ns - drain.lease_end_ns for bubble, drain in pairs]
+        return {
+            "overrun": common.percentiles_us([max(0, drain.idle_ns - bubble.close_ns) for bubble, drain in pairs]),
+            "close_to_idle": common.percentiles_us([drain.idle_ns - drain.closed_ns for _, drain in pairs]),
+            "lead_us": round(statistics.median(leads_ns) / 1000),
+            "leases": self._page.slot(OWNER).leases - self._first_leases,
+        }
+
+
+class Bench:
+    def __init__(self, options: Experiment, device: str, directory: Path) -> None:
+        self._options = options
+        self._device = device
+        self._on_gpu = devices.core_of(device) is None
+        self._directory = directory
+        self._workloads: dict[str, workloads.Workload] = {}
+        self.trainers: dict[str, dict[str, float]] = {}
+        self.free: dict[str, dict[str, float | None]] = {}
+        self.rows: list[dict[str, Any]] = []
+
+    def run(self) -> None:
+        """Everything starts at once, which saves minutes, and is then held while the others are measured."""
+        controls = self._options.controls
+        with contextlib.ExitStack() as stack:
+            pipelines = self._start_pipelines(stack, {})
+            names = self._options.rigs_of_task
+            with ThreadPoolExecutor() as pool:
+                prepared = pool.map(lambda name: workloads.prepare(name, self._directory, on_gpu=self._on_gpu), names)
+                self._workloads = dict(zip(names, prepared, strict=True))
+            programs = self._start_uncontrolled(stack, {})
+            managed = self._start_managed(stack)
+            _warm_up(self._device, programs, managed, pipelines)
+            for rig, pipeline in pipelines.items():
+                self.trainers[rig] = {f"{name}_ms": s * 1000 for name, s in pipeline.time_parts(10).items()}
+                common.say(f"{rig} alone: {self.trainers[rig]}")
+            for name, program in programs.items():
+                self._time_on_free_device(name, program)
+            for (name, control), (directory, task) in managed.items():
+                os.environ["FREERIDE_DIR"] = str(directory)
+                self._measure(pipelines, name, control, task)
+                task.close()
+            for name, program in programs.items() if "none" in controls else ():
+                self._measure(pipelines, name, "none", program)
+        if "mps" in controls:
+            self._measure_under_mps()
+
+    def _start_pipelines(self, stack: contextlib.ExitStack, environment: dict[str, str]) -> dict[str, Pipeline]:
+        return {rig: stack.enter_context(Pipeline(plan, environment)) for rig, plan in self._options.plans.items()}
+
+    def _start_uncontrolled(self, stack: contextlib.ExitStack, environment: dict[str, str]) -> dict[str, Uncontrolled]:
+        return {
+            name: stack.enter_context(workload.start_uncontrolled(self._device, **environment))
+            for name, workload in self._workloads.items()
+        }
+
+    def _start_managed(self, stack: contextlib.ExitStack) -> Managed:
+        """Each task has an agent of its own, so the trainer lends to one at a time."""
+        managed = {}
+        for control in (control for control in MANAGED_CONTROLS if control in self._options.controls):
+            for name, workload in self._workloads.items():
+                if control == "whole-steps" and workload.is_script:
+                    continue  # a script has no steps that FreeRide could see
+                directory = stack.enter_context(private_directory())
+                stack.enter_context(running_agent([self._device]))
+                task = workload.submit(self._device, imperative=control == "sigstop", gate=control == "freeride")
+                managed[name, control] = directory, task
+        return managed
+
+    def _time_on_free_device(self, name: str, program: Uncontrolled) -> None:
+        program.resume()
+        time.sleep(NVML_WINDOW_S)
+        busy_share = devices.gpu_busy_share(self._device) if self._on_gpu else None
+        program.time_steps(FREE_TIMING_S)
+        self.free[name] = {"step_ms": program.step_s * 1000, "gpu_busy_share": busy_share}
+        common.say(f"{name} on the free device: {self.free[name]}")
+
+    def _measure_under_mps(self) -> None:
+        with mps.daemon(self._device) as variables, contextlib.ExitStack() as stack:
+            pipelines = self._start_pipelines(stack, variables)
+            programs = self._start_uncontrolled(stack, variables | {"CUDA_MPS_CLIENT_PRIORITY": "1"})
+            _warm_up(self._device, programs, {}, pipelines)
+            trainers = [pipeline.ranks[stage] for pipeline in pipelines.values() for stage in pipeline.plan.real_stages]
+            mps.require_clients(variables, [child.process.pid for child in (*trainers, *programs.values())])
+            for name, program in programs.items():
+                self._measure(pipelines, name, "mps", program)
+
+    def _measure(self, pipelines: dict[str, Pipeline], name: str, control: str, work: SideWork) -> None:
+        options, is_ours = self._options, control == "freeride"
+        for rig in options.rigs_of_task[name]:
+            pipeline = pipelines[rig]
+            if isinstance(work, Submitted):
+                pipeline.train(LEARNING_ITERATIONS if is_ours else BASELINE_ITERATIONS, hooked=True)
+            drains = Drains(self._device) if is_ours and self._on_gpu else None
+            comparison = Comparison(pipeline, [work], options.iterations if is_ours else BASELINE_ITERATIONS)
+            for _ in range(options.pairs if is_ours else options.baseline_pairs):
+                comparison.run_pair()
+                if drains:
+                    drains.collect()
+            result = comparison.result(self.trainers[rig]["idle_ms"] / 1000, (self.free[name]["step_ms"] or 0) / 1000)
+            self.rows.append({"task": name, "rig": rig, "control": control, **result})
+            self.rows[-1] |= drains.result() if drains else {}
+            common.say(json.dumps(self.rows[-1]))
+
+
+def _warm_up(device: str, programs: dict[str, Uncontrolled], managed: Managed, pipelines: dict[str, Pipeline]) -> None:
+    """This process plays a trainer in one long wait, until each task has got through its start-up."""
+    lenders = {
+        task: Lender(Paths.from_environment({"FREERIDE_DIR": str(path)}), device) for path, task in managed.values()
+    }
+    for lender in lenders.values():
+        lender.acquire()
+        lender.begin("start-up")
+    cold: list[Uncontrolled | Submitted] = [*programs.values(), *lenders]
+    while cold:
+        time.sleep(0.1)
+        for work in [work for work in cold if work.steps() >= WARM_STEPS]:
+            cold.remove(work)
+            if isinstance(work, Submitted):
+                lenders[work].end()
+                lenders[work].release()
+            else:
+                work.hold()
+    for task in lenders:
+        task.hold()
+    for pipeline in pipelines.values():
+        pipeline.warm_up()
+    common.say("everything has started")
+
+
+def result_cells(row: dict[str, Any]) -> list[str]:
+    slowdown = f"{row['slowdown']:.2%} ({row['slowdown_low']:.2%} to {row['slowdown_high']:.2%})"
+    return [slowdown, f"{row['harvest']:.1%}", f"{row['net_gain']:.1%}"]

@@ -1,0 +1,121 @@
+"""Whole tasks on the free device beside plain alternatives, and how fast a large edge list loads.
+
+Example: python bench/throughput.py resize generate
+"""
+
+import argparse
+import contextlib
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import common
+import inputs
+import numpy as np
+
+from freeride.bus import devices
+from freeride.worker.pacing import Pacer
+from freeride.worker.runner import run_task
+
+BACKEND = "cuda" if devices.visible_gpus() else "cpu"
+NEW_TOKENS = 32
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start_s = time.perf_counter()
+    with contextlib.redirect_stdout(sys.stderr):
+        work()
+    return time.perf_counter() - start_s
+
+
+def _task_seconds(target: str, *arguments: object) -> float:
+    return _seconds(lambda: run_task(target, list(map(str, arguments)), BACKEND, Pacer(lambda *_: None)))
+
+
+def _pillow_resize(source: Path) -> None:
+    from PIL import Image
+
+    with Image.open(source) as image:
+        image.resize((960, 540), Image.Resampling.BILINEAR).save(source.parent.parent / source.name, quality=90)
+
+
+def resize(directory: Path) -> dict[str, Any]:
+    """4K JPEG to 960 x 540, beside a process of Pillow on every core. Neither side's start-up counts."""
+    count = 12 * common.hardware()["cores"]
+    for name, size in (("few", 1), ("many", count)):
+        inputs.photos(directory / name, size, 3840, 2160)
+    options = "--out", directory / "out", "--size=960x540", "--filter=bilinear"
+    _task_seconds("resize", directory / "few", *options)
+    ours_s = _task_seconds("resize", directory / "many", *options)
+    sources = list((directory / "many").iterdir())
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        list(pool.map(_pillow_resize, sources[: count // 3]))
+        peer_s = _seconds(lambda: list(pool.map(_pillow_resize, sources)))
+    return {"files_per_s": count / ours_s, "pillow_files_per_s": count / peer_s}
+
+
+def generate(directory: Path) -> dict[str, Any]:
+    """Prompts of 8 to 200 tokens, beside transformers on batches in file order. Both times include loading."""
+    sys.path.remove(str(Path(__file__).resolve().parent))  # or transformers takes kernels.py for its optional package
+    import transformers
+
+    count, batch, shape = (1024, 256, (12, 768)) if BACKEND == "cuda" else (64, 16, (2, 128))
+    inputs.language_model(model := directory / "model", *shape)
+    inputs.prompts(prompts := directory / "prompts.jsonl", count, 8, 200)
+    texts = [json.loads(line)["prompt"] for line in prompts.read_text().splitlines()]
+
+    def plain(texts: list[str]) -> None:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left", pad_token="<end>")
+        network = transformers.AutoModelForCausalLM.from_pretrained(model).to(BACKEND)
+        for start in range(0, len(texts), batch):
+            given = tokenizer(texts[start : start + batch], padding=True, return_tensors="pt").to(BACKEND)
+            tokenizer.batch_decode(
+                network.generate(**given, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=256)
+            )
+
+    plain(texts[:batch])
+    options = f"--max-new-tokens={NEW_TOKENS}", f"--batch={batch}", "--out", directory / "out.jsonl"
+    ours_s, peer_s = _task_seconds("generate", prompts, "--model", model, *options), _seconds(lambda: plain(texts))
+    return {"tokens_per_s": count * NEW_TOKENS / ours_s, "transformers_tokens_per_s": count * NEW_TOKENS / peer_s}
+
+
+def edge_list(directory: Path) -> dict[str, Any]:
+    """100M edges as text, read in a process of its own for its peak memory."""
+    edges, block, random = 10**8, 10**6, np.random.default_rng(0)
+    with (path := directory / "edges.txt").open("wb") as file:
+        for _ in range(edges // block):
+            file.write(inputs.digit_lines(list(random.integers(10**6, 10**7, (2, block), np.int32)), [7, 7]))
+    program = "import sys, pathlib, freeride.tasks.files.graphs as g; g.read_graph(pathlib.Path(sys.argv[1]))"
+    seconds = _seconds(lambda: subprocess.run([sys.executable, "-c", program, path], check=True))
+    return {
+        "seconds": seconds,
+        "peak_over_arrays": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / (8 * edges),
+    }
+
+
+CASES = {"edge-list": edge_list, "resize": resize, "generate": generate}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    options, report = parser.parse_args(), {}
+    for name in (name for name in CASES if name in options.cases):
+        with tempfile.TemporaryDirectory() as directory:
+            report[name] = CASES[name](Path(directory))
+        common.say(f"{name}: " + ", ".join(f"{key} {value:,.1f}" for key, value in report[name].items()))
+    if options.json:
+        common.print_json({"backend": BACKEND, **report})
+
+
+if __name__ == "__main__":
+    common.run(main)
