@@ -19,7 +19,7 @@ def factorise(rows, capsys, *options, backend="cpu"):
     test += [("stranger", test[0][1], test[0][2]), (test[0][0], "novelty", test[0][2])]
     for name, part in (("train.txt", train), ("test.txt", test)):
         Path(name).write_text("".join(f"{user} {item} {value}\n" for user, item, value in part))
-    run_alone("sgd", "train.txt", "--out", "model.npz", "--test", "test.txt", "--names", *options, backend=backend)
+    run_alone("sgd", "train.txt", "--out", "model.npz", "--test", "test.txt", *options, backend=backend)
     label, printed = capsys.readouterr().out.splitlines()[-1].rsplit(" ", 1)
     assert label == "test RMSE"
 

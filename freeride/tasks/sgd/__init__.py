@@ -58,7 +58,7 @@ def sgd(
     Example: freeride submit sgd ratings.csv --out model.npz --test held-out.csv
     """
     data = read_ratings(ratings, names=names)
-    held_out = None if test is None else read_ratings(test, names=names)
+    held_out = None if test is None else read_ratings(test, names=True)  # any id may be new here
     print(f"{len(data.values):,} ratings of {len(data.item_ids):,} items by {len(data.user_ids):,} users")
     model, runs = Model.start(data, rank, seed), Runs.build(data, seed)
     trainer: CpuTrainer | GpuTrainer
