@@ -170,6 +170,27 @@ def test_cancel_is_sigterm_then_sigkill_even_with_no_trainer(client, handler, ex
     assert (status["state"], status["exit_code"]) == ("cancelled", exit_code)
 
 
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_a_cancelled_task_cleans_up(client, kind):
+    source = f"""
+        import itertools, freeride
+
+        @freeride.task
+        {kind}def endless(ctx):
+            try:
+                {kind}for _ in ctx.steps(itertools.count()):
+                    pass
+            finally:
+                print("cleaned up")
+    """
+    with trainer():
+        task_id = client.submit(write("endless.py", source) + ":endless")
+        eventually(lambda: task_status(client, task_id)["steps"])
+        client.cancel(task_id)
+        assert finish(client, task_id)["state"] == "cancelled"
+    assert client.logs(task_id) == "cleaned up\n"
+
+
 def test_failures_reach_status_and_logs(client):
     source = """
         import freeride

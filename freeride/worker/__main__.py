@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -16,6 +17,7 @@ from freeride.worker.runner import run_task
 def main() -> None:
     page, owner = Page(Path(os.environ[PAGE_VARIABLE])), int(os.environ[OWNER_VARIABLE])
     pacer = (GatedPacer if os.environ[variables.GATED] == "1" else WholeStepPacer)(page, owner)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that a cancelled task cleans up
     try:
         run_task(sys.argv[1], sys.argv[2:], os.environ[variables.BACKEND], pacer)
     except Exception as error:
