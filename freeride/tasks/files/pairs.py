@@ -1,6 +1,7 @@
 """Parses lines of two ids and perhaps a value: through NumPy where a block is plain numbers, else line by line."""
 
 import csv
+import functools
 import math
 import re
 import warnings
@@ -68,6 +69,11 @@ def _has_padded_number(block: str) -> bool:
     return "+" in block or bool(starts_with_zero.any())
 
 
+def _any_padded(ids: NDArray[np.bytes_]) -> bool:
+    ids = np.char.strip(ids)
+    return bool(((ids < b"1") & (ids != b"0")).any())  # signs sort below the digits
+
+
 class _Parser:
     def __init__(self, path: Path, layout: layouts.Layout) -> None:
         self.pairs = Pairs()
@@ -97,19 +103,14 @@ class _Parser:
         delimiter = self._layout.delimiter
         if delimiter == "::":
             block, delimiter = block.replace("::", "\x1f"), "\x1f"
-        if _has_padded_number(block):
-            return None
+        quote = '"' if block.count('"') % 2 == 0 else None
+        load = functools.partial(np.loadtxt, block.split("\n"), comments=None, delimiter=delimiter, quotechar=quote)
         try:
             with warnings.catch_warnings(action="error"):
-                rows = np.loadtxt(
-                    block.split("\n"),
-                    self._row_type,
-                    comments=None,
-                    delimiter=delimiter,
-                    usecols=self._layout.columns,
-                    quotechar='"' if block.count('"') % 2 == 0 else None,
-                    ndmin=1,
-                )
+                rows: NDArray[Any] = load(self._row_type, usecols=self._layout.columns, ndmin=1)
+                # It may only be a date in another column.
+                if _has_padded_number(block) and _any_padded(load("S32", usecols=self._layout.columns[:2])):
+                    return None
         except (ValueError, OverflowError, Warning):
             return None
         in_range = all(rows[name].min() >= 0 and rows[name].max() < 10**18 for name in ("first", "second"))
