@@ -69,7 +69,7 @@ def _has_padded_number(block: str) -> bool:
     return "+" in block or bool(starts_with_zero.any())
 
 
-def _any_padded(ids: NDArray[np.bytes_]) -> bool:
+def _any_padded(ids: NDArray[Any]) -> bool:
     ids = np.char.strip(ids)
     return bool(((ids < b"1") & (ids != b"0")).any())  # signs sort below the digits
 
