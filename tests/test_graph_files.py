@@ -80,6 +80,7 @@ def test_blocks_join_up(monkeypatch):
         ("", "no data rows"),
         ("source,target\n", "no data rows"),
         ("1 2\n3\n4 5\n", "graph, line 2: expected 2 columns"),
+        ("1 2\n3\n", "graph, line 2: expected 2 columns separated by spaces"),
         ("1,2\n3,\n4,5\n", "graph, line 2: an id is empty"),
         ("1 2\n2 3\n3 4\nTotal 3\n", "graph, line 4: 'Total' stands among numeric ids"),
         ("1,2.0\n2,1.0\n", "graph, line 1: '2.0' stands among whole-number ids"),

@@ -64,7 +64,7 @@ def detect(top: str, column_count: int) -> Layout:
                 delimiter = _delimiter(data)
             return Layout(delimiter, columns, number)
     lines = [line for _, line in sample]
-    delimiter = _delimiter(lines[1:] or lines)
+    delimiter = _delimiter(lines)
     words_on_top = not any(NUMBER.fullmatch(field) for field in split(lines[0], delimiter)[:2])
     if words_on_top and lines[1:] and _mostly_numeric(lines[1:], delimiter):
         return Layout(delimiter, plain, sample[0][0])
