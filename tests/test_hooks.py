@@ -73,6 +73,16 @@ def test_disable_makes_every_hook_inert(client, monkeypatch):
     assert (result.stdout, bubbles(client)) == ("FREERIDE_DISABLE is set\n", 0)
 
 
+def test_a_trainer_follows_a_change_of_directory(client):
+    run_trainer("""
+        for directory in ("elsewhere", os.environ["FREERIDE_DIR"]):
+            os.environ["FREERIDE_DIR"] = directory
+            with freeride.bubble(CORE):
+                pass
+    """)
+    assert bubbles(client) == 1
+
+
 def test_an_unknown_engine_gets_one_warning():
     result = run_trainer("""
         for _ in range(2):

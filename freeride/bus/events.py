@@ -1,6 +1,8 @@
 """Bubble events: each trainer publishes, the node's agent subscribes. Any of them may be lost."""
 
 import asyncio
+import functools
+import os
 from collections.abc import Callable
 
 import zmq
@@ -11,20 +13,16 @@ _BURST = 256
 
 def connect_publisher(endpoint: str) -> zmq.Socket[bytes]:
     """A PUB socket never blocks: with no reader, or a slow one, it drops."""
-    socket = _context().socket(zmq.PUB)
+    socket = _context_of(os.getpid()).socket(zmq.PUB)
     socket.setsockopt(zmq.LINGER, 0)
     socket.connect(endpoint)
     return socket
 
 
-_own_context: list[zmq.Context[zmq.Socket[bytes]]] = []
-
-
-def _context() -> zmq.Context[zmq.Socket[bytes]]:
-    # Not zmq's global instance, which the trainer's own code may end.
-    if not _own_context:
-        _own_context.append(zmq.Context())
-    return _own_context[0]
+@functools.cache
+def _context_of(_pid: int) -> zmq.Context[zmq.Socket[bytes]]:
+    """Not zmq's global instance, which the trainer's own code may end; and never a parent's, which aborts a fork."""
+    return zmq.Context()
 
 
 class Subscriber:
@@ -32,7 +30,7 @@ class Subscriber:
 
     def __init__(self, endpoint: str, receive: Callable[[bytes], None]) -> None:
         self._receive = receive
-        self._socket = _context().socket(zmq.SUB)
+        self._socket = _context_of(os.getpid()).socket(zmq.SUB)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_EVENT_BYTES)
         self._socket.subscribe(b"")
         self._socket.bind(endpoint)

@@ -1,5 +1,6 @@
 """Waits that the trainer marks itself."""
 
+import os
 import sys
 
 from freeride.hooks import gpu, setting
@@ -41,7 +42,8 @@ class bubble:
     def __init__(self, device: object = None, expected_s: float | None = None) -> None:
         try:
             # A trainer may mark a wait before it first touches CUDA.
-            key = ("default", gpu.current_gpu_index()) if device is None else device
+            wanted = ("default", gpu.current_gpu_index()) if device is None else device
+            key = wanted, os.environ.get("FREERIDE_DIR")
             if key not in _lenders:
                 _lenders[key] = _lender(device)
             self._lender = _lenders[key]
