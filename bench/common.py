@@ -1,6 +1,5 @@
 """What every benchmark reports beside its figures."""
 
-import json
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from freeride.bus import devices
+from freeride.cli import output
 from freeride.errors import FreeRideError
 
 _START_S = time.monotonic()
@@ -37,7 +37,7 @@ def say(text: str) -> None:
 
 
 def print_json(report: dict[str, Any]) -> None:
-    print(json.dumps({"schema_version": 1, "hardware": hardware(), **report}, indent=2))
+    output.print_json({"hardware": hardware(), **report})
 
 
 def print_markdown(header: list[str], rows: list[list[str]]) -> None:

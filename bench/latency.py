@@ -23,7 +23,7 @@ import psutil
 
 import freeride
 from freeride.bus import events, messages, native
-from freeride.demo.processes import Child, private_directory, running_agent
+from freeride.demo.processes import Child, cpu_seconds, private_directory, running_agent
 from freeride.demo.side_work import Submitted
 from freeride.hooks.lender import lender_for
 
@@ -137,11 +137,9 @@ class Rig(contextlib.ExitStack):
 
 
 def idle_agent(pid: int) -> dict[str, float]:
-    """From the kernel's own clock for the process, which is finer than its accounting in ticks."""
-    clock = (~pid << 3) | 2
-    before_s = time.clock_gettime(clock)
+    before_s = cpu_seconds(pid)
     time.sleep(IDLE_WATCH_S)
-    core_share = (time.clock_gettime(clock) - before_s) / IDLE_WATCH_S
+    core_share = (cpu_seconds(pid) - before_s) / IDLE_WATCH_S
     return {"core_share": round(core_share, 5), "rss_mb": round(psutil.Process(pid).memory_info().rss / 1e6, 1)}
 
 

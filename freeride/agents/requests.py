@@ -10,7 +10,6 @@ from freeride.agents.node import Node
 from freeride.agents.process import log_path
 from freeride.bus import messages
 
-SCHEMA_VERSION = 1
 MAX_WAIT_MS = 5000
 LOG_CHUNK_BYTES = 2**20
 
@@ -26,7 +25,7 @@ async def answer(node: Node, request: messages.Request) -> Any:
             node.poll()
             tasks = list(node.scheduler.tasks.values()) if wanted is None else [node.scheduler.task(wanted)]
             return {
-                "schema_version": SCHEMA_VERSION,
+                "schema_version": messages.SCHEMA_VERSION,
                 "tasks": [_describe_task(node, task) for task in tasks],
                 "devices": [_describe_device(node, device) for device in node.scheduler.devices.values()],
             }

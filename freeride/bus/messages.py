@@ -11,6 +11,7 @@ import msgpack
 from freeride.errors import ProtocolError
 
 VERSION = 1
+SCHEMA_VERSION = 1  # of the status answer, and of all that is printed as JSON
 MAX_MESSAGE_BYTES = 4 * 2**20
 
 

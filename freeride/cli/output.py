@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from freeride.bus.messages import SCHEMA_VERSION
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
-SCHEMA_VERSION = 1
 
 
 def plain(text: str) -> str:

@@ -27,6 +27,11 @@ def _end_with_parent(libc: ctypes.CDLL, end_signal: int) -> None:
     libc.prctl(_PR_SET_PDEATHSIG, int(end_signal))
 
 
+def cpu_seconds(pid: int) -> float:
+    """From the kernel's own clock for the process, which is finer than its accounting in ticks."""
+    return time.clock_gettime((~pid << 3) | 2)  # the id that clock_getcpuclockid gives
+
+
 class Child:
     """A Python process in a session of its own, so that Ctrl-C reaches the demo alone and it can clean up in order."""
 

@@ -18,6 +18,7 @@ import freeride
 from freeride.bus.devices import core_of
 from freeride.demo import engine, gpt
 from freeride.demo.plan import Plan
+from freeride.demo.processes import cpu_seconds
 from freeride.hooks.deepspeed import BLOCKING_CALLS
 from freeride.hooks.patches import Patches
 
@@ -95,13 +96,10 @@ class Rank:
         if self._device is None:
             self._wrap_compute(Patches(), padded)
 
-    def share_inside_waits(self, iterations: int, pids: dict[str, int]) -> float | None:
+    def share_inside_waits(self, iterations: int, pids: dict[str, int]) -> float:
         """How much of the CPU time of this core's side task falls inside the trainer's waits."""
-        if self._device not in pids:
-            self.train(iterations, [])
-            return None
-        clock = (~pids[self._device] << 3) | 2  # what clock_getcpuclockid gives
-        stopwatch, patches = Stopwatch(lambda: time.clock_gettime(clock)), Patches()
+        pid = pids[str(self._device)]
+        stopwatch, patches = Stopwatch(lambda: cpu_seconds(pid)), Patches()
         hooks = freeride.attach(self._engine)
         self._wrap_waits(patches, stopwatch.wrap)
         stopwatch.wrap("all", self.train)(iterations, [])
