@@ -8,7 +8,7 @@ import pytest
 from freeride import FreeRideError
 from freeride.demo.side_work import rmat_edges
 from freeride.tasks.files.graphs import Graph, Ids
-from freeride.tasks.pagerank import solvers
+from freeride.tasks.pagerank import layout, solvers
 from freeride.tasks.pagerank.links import Links
 from tests.helpers import BACKENDS, run_alone, shared_file
 
@@ -31,7 +31,7 @@ def ranks_of(graph, *options, backend="cpu"):
     ],
 )
 def test_agrees_with_networkx(backend, options, kind, damping, within):
-    """The graph has repeated edges, loops, dangling vertices, and rows long enough to be split."""
+    """The graph has repeated edges, loops, dangling vertices, and both short and very long rows."""
     edges = rmat_edges(13)
     np.savetxt("edges.txt", edges, "%d")
     expected = networkx.pagerank(kind(edges.tolist()), damping, tol=1e-16, max_iter=1000)
@@ -65,15 +65,48 @@ def test_one_iteration_by_hand(backend):
     )
 
 
-def test_launches_cover_every_link_once_and_none_is_long():
-    edges = rmat_edges(14)
-    links = Links.build(Graph(edges[:, 0], edges[:, 1], Ids(np.arange(2**14), [])))
-    layout = solvers.GpuLayout.build(links)
-    starts = layout.piece_offsets[layout.bundles[:, 0]]
-    sizes = [starts[end] - starts[first] for first, end in layout.launches(50_000)]
-    assert sum(sizes) == len(links.sources) == len(np.unique(edges, axis=0))
-    assert max(sizes) <= 50_000 + solvers.PIECE_LINKS
-    assert 0 <= np.diff(layout.piece_offsets).min() < np.diff(layout.piece_offsets).max() == solvers.PIECE_LINKS
+def shaped_graph(shape, count):
+    ring = np.column_stack([np.arange(count), np.roll(np.arange(count), 1)])
+    star = np.column_stack([np.arange(0, count, 2), np.zeros((count + 1) // 2, int)])
+    edges = {"skewed": rmat_edges(count.bit_length() - 1), "ring": ring, "ring and star": np.vstack([ring, star])}[
+        shape
+    ]
+    return Links.build(Graph(edges[:, 0], edges[:, 1], Ids(np.arange(count), [])))
+
+
+@pytest.mark.parametrize(("shape", "window"), [("skewed", 500), ("ring", 500), ("ring and star", 3)])
+def test_launches_cover_every_link_once_and_none_is_long(shape, window):
+    links = shaped_graph(shape, 2**13 + 5)
+    made = layout.GpuLayout.build(links, window)
+    core, scattered, found = made.core, made.scattered, []
+    for first, end, first_window in core.shares(blocks=3, most_chunks=9000).reshape(-1, 3):
+        assert end - first <= 9000 + layout.WARP
+        windows = core.window_ends.searchsorted(np.arange(first, end), "right")
+        assert first == end or windows[0] == first_window
+        chunks, places = np.nonzero(core.places[first:end] != window)
+        found += zip(
+            core.rows[first + chunks], windows[chunks] * window + core.places[first + chunks, places], strict=True
+        )
+    for first, end in scattered.launches(5000):
+        assert np.ptp(scattered.offsets[scattered.bundles[[first, end], 0]]) <= 5000 + layout.LONGEST_SCATTERED_ROW
+        for first_row, log_lanes in scattered.bundles[first:end]:
+            for row in range(first_row, min(first_row + (32 >> log_lanes), len(links.order))):
+                found += [(row, source) for source in scattered.sources[slice(*scattered.offsets[row : row + 2])]]
+    rows = np.repeat(np.arange(len(links.order)), np.diff(links.offsets))
+    assert sorted(found) == list(zip(rows, links.sources, strict=True))
+    assert np.diff(scattered.offsets).max() <= layout.LONGEST_SCATTERED_ROW
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["skewed", "ring", "ring and star"])
+def test_the_kernels_follow_the_reference_over_many_windows(shape):
+    links = shaped_graph(shape, 2**18 + 5)
+    reference, ours = solvers.CpuSolver(links, 0.85), solvers.GpuSolver(links, layout.GpuLayout.build(links, 999), 0.85)
+    for _ in range(4):
+        reference.iterate()
+        ours.iterate()
+    np.testing.assert_allclose(ours.ranks(), reference.ranks(), rtol=1e-5, equal_nan=False)
+    assert ours.last_change() == pytest.approx(reference.last_change(), abs=1e-6)
 
 
 def test_an_id_does_not_become_a_formula():

@@ -11,8 +11,9 @@ import numpy as np
 
 from freeride.demo.side_work import rmat_edges
 from freeride.tasks.files.graphs import Graph, Ids
+from freeride.tasks.pagerank.layout import GpuLayout
 from freeride.tasks.pagerank.links import Links
-from freeride.tasks.pagerank.solvers import GpuLayout, GpuSolver
+from freeride.tasks.pagerank.solvers import GpuSolver, layout_for_this_gpu
 from kernel_cases import timing
 
 CASES = ("R-MAT 22", "uniform", "grid")
@@ -36,7 +37,7 @@ def prepare(case: str) -> tuple[Graph, Links, GpuLayout, float]:
     ids, edges = cupy.unique(_edges(case), return_inverse=True)  # as the reader numbers them
     graph = Graph(*edges.reshape(-1, 2).T.astype(np.int32, order="C").get(), Ids(ids.get(), []))
     start_s = time.perf_counter()
-    layout = GpuLayout.build(links := Links.build(graph))
+    layout = layout_for_this_gpu(links := Links.build(graph))
     return graph, links, layout, time.perf_counter() - start_s
 
 

@@ -14,7 +14,7 @@ from freeride.tasks.files.graphs import Ids, read_graph
 from freeride.tasks.files.output import atomic_csv, spreadsheet_text
 from freeride.tasks.files.pairs import MAX_FILE_BYTES
 from freeride.tasks.pagerank.links import Links
-from freeride.tasks.pagerank.solvers import CpuSolver, GpuLayout, GpuSolver
+from freeride.tasks.pagerank.solvers import CpuSolver, GpuSolver, layout_for_this_gpu
 
 DEFAULT_TOLERANCE = 1e-6
 _ROWS_PER_WRITE = 2**16
@@ -56,9 +56,9 @@ def pagerank(
     solver: CpuSolver | GpuSolver
     if ctx.device == "cuda":
         kernels.require_cupy()
-        layout = GpuLayout.build(links)
+        layout = layout_for_this_gpu(links, double=(double := tolerance < DEFAULT_TOLERANCE))
         with ctx.setup():
-            solver = GpuSolver(links, layout, damping, double=tolerance < DEFAULT_TOLERANCE)
+            solver = GpuSolver(links, layout, damping, double=double)
     else:
         solver = CpuSolver(links, damping)
 

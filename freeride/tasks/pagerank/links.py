@@ -21,7 +21,6 @@ class Links:
     """
 
     order: NDArray[Any]  # the file's index of each vertex
-    listed_in_degree: NDArray[Any]  # repeated edges included, so that it never rises
     offsets: NDArray[np.int32]
     sources: NDArray[np.int32]
     share_per_link: NDArray[np.float64]  # 1 / out-degree, or 0 for a vertex with no links out
@@ -52,4 +51,4 @@ class Links:
         link_sources = keys.view(np.int32)[::2][is_first]
         out_degree = np.bincount(link_sources, minlength=count)
         share_per_link = np.divide(1.0, out_degree, out=np.zeros(count), where=out_degree > 0)
-        return cls(order, in_degree[order], offsets, link_sources, share_per_link)
+        return cls(order, offsets, link_sources, share_per_link)

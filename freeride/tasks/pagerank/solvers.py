@@ -1,23 +1,23 @@
 """The power iteration, on SciPy and in pagerank.cu. A vertex with no links out shares its rank with all."""
 
-import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from freeride.tasks import kernels
+from freeride.tasks.pagerank.layout import LINKS_PER_LANE, GpuLayout
 from freeride.tasks.pagerank.links import Links
 
-PIECE_LINKS = 1024
-LINKS_PER_LANE = 8
 # More would leave the L1 cache too few lines for the reads in flight.
-HOT_BYTES = 128 * 1024
-# Bounds one launch, so that the gate can stop an iteration. A row costs about as much as this many links.
+WINDOW_BYTES = 192 * 1024
+# These bound a launch, so that the gate can stop an iteration.
 LINKS_PER_LAUNCH_AND_SM = 180_000
-ROW_COST_LINKS = 8
-THREADS = 1024
+CHUNKS_PER_LAUNCH_AND_SM = 100_000
+CORE_THREADS = 1024
+THREADS = 512
+# Short rows gain from more warps, and long ones from more reads in flight in each.
+SHORT_ROW_LINKS = 6
 
 
 class CpuSolver:
@@ -42,66 +42,38 @@ class CpuSolver:
         return self._ranks
 
 
-@dataclass(frozen=True)
-class GpuLayout:
-    """How the rows are cut into pieces, and the pieces dealt to warps. Built on the host."""
+def layout_for_this_gpu(links: Links, *, double: bool = False) -> GpuLayout:
+    """Host work: it makes no CUDA context."""
+    from cupy.cuda import runtime
 
-    first_piece: NDArray[Any]  # of each split row, and one past the last
-    piece_offsets: NDArray[Any]
-    bundles: NDArray[Any]
-
-    @classmethod
-    def build(cls, links: Links) -> "GpuLayout":
-        split_rows = int(np.count_nonzero(links.listed_in_degree > PIECE_LINKS))
-        lengths = np.diff(links.offsets[: split_rows + 1]).astype(np.int64)
-        piece_counts = -(-lengths // PIECE_LINKS)
-        first_piece = np.append(0, piece_counts.cumsum())
-        row = np.repeat(np.arange(split_rows), piece_counts)
-        split_offsets = links.offsets[row] + (np.arange(len(row)) - first_piece[row]) * PIECE_LINKS
-        piece_offsets = np.append(split_offsets, links.offsets[split_rows:])
-
-        bundles, start = [], 0
-        for log_lanes in range(5, -1, -1):
-            rows = np.count_nonzero(links.listed_in_degree >= (LINKS_PER_LANE << log_lanes) * 3 // 4 * bool(log_lanes))
-            end = int(rows) - split_rows + len(row)
-            firsts = np.arange(start, end, 32 >> log_lanes)
-            bundles.append(np.column_stack([firsts, np.full_like(firsts, log_lanes)]))
-            start = end
-        return cls(first_piece, piece_offsets, np.vstack([*bundles, [start, 0]]))
-
-    def launches(self, most_links: int) -> list[tuple[int, int]]:
-        """Even ranges of bundles."""
-        firsts = self.bundles[:, 0]
-        cost = self.piece_offsets[firsts].astype(np.int64) + ROW_COST_LINKS * firsts
-        cuts = cost.searchsorted(np.linspace(0, cost[-1], -(-cost[-1] // most_links) + 1))
-        return list(itertools.pairwise(np.unique(cuts).tolist()))
+    most_bytes = runtime.deviceGetAttribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, 0) - 1024
+    return GpuLayout.build(links, min(WINDOW_BYTES, most_bytes) // (8 if double else 4))
 
 
 class GpuSolver:
     def __init__(self, links: Links, layout: GpuLayout, damping: float, *, double: bool = False) -> None:
         import cupy
 
-        real = np.float64 if double else np.float32
-        count = len(links.order)
-        limits = cupy.cuda.Device().attributes
-        sm_count = limits["MultiProcessorCount"]
-        hot = min(count, min(HOT_BYTES, limits["MaxSharedMemoryPerBlockOptin"] - 1024) // real().itemsize)
-        per_link = links.share_per_link[:hot]
-        if (1 / per_link[per_link > 0]).sum() < len(links.sources) / 5:  # too few reads to pay for the copy
-            hot = 0
-        defines = {"real": "double" if double else "float", "HOT": hot, "UNROLL": LINKS_PER_LANE, "THREADS": THREADS}
-        module = kernels.compile_module(__package__, "pagerank.cu", **defines)
-        self._gather, self._finish = module.get_function("gather"), module.get_function("finish")
-        self._gather.max_dynamic_shared_size_bytes = self._hot_bytes = (hot + 1) * real().itemsize
-        self._blocks = sm_count
-        self._launches = layout.launches(sm_count * LINKS_PER_LAUNCH_AND_SM // (2 if double else 1))
+        def on_gpu(array: NDArray[Any]) -> Any:
+            return cupy.asarray(np.ascontiguousarray(array, np.int32))
 
-        self._bundles, self._piece_offsets, self._first_piece, self._sources = (
-            cupy.asarray(array.astype(np.int32, copy=False))
-            for array in (layout.bundles, layout.piece_offsets, layout.first_piece, links.sources)
-        )
-        self._split_pieces, self._split_rows = np.int32(layout.first_piece[-1]), np.int32(len(layout.first_piece) - 1)
-        self._partial = cupy.empty(max(1, int(self._split_pieces)), real)
+        real, count = np.dtype(np.float64 if double else np.float32), len(links.order)
+        core, scattered = layout.core, layout.scattered
+        blocks_per_sm, unroll = (3, 4) if len(scattered.sources) < SHORT_ROW_LINKS * count else (2, LINKS_PER_LANE)
+        shape = {"CORE_THREADS": CORE_THREADS, "THREADS": THREADS, "BLOCKS_PER_SM": blocks_per_sm, "UNROLL": unroll}
+        defines = {"real": "double" if double else "float", "WINDOW": core.window, **shape}
+        module = kernels.compile_module(__package__, "pagerank.cu", **defines)
+        self._sum_core, self._finish_rows = module.get_function("sum_core"), module.get_function("finish_rows")
+        self._sum_core.max_dynamic_shared_size_bytes = self._window_bytes = (core.window + 1) * real.itemsize
+        self._sm_count = kernels.multiprocessor_count()
+        self._blocks = self._sm_count * blocks_per_sm
+        self._core_shares = list(map(on_gpu, core.shares(self._sm_count, CHUNKS_PER_LAUNCH_AND_SM >> double)))
+        self._launches = scattered.launches(self._sm_count * LINKS_PER_LAUNCH_AND_SM >> double)
+
+        self._core = on_gpu(core.window_ends), cupy.asarray(core.places), on_gpu(core.rows)
+        self._bundles, self._links = on_gpu(scattered.bundles), (on_gpu(scattered.offsets), on_gpu(scattered.sources))
+        self._core_rows = np.int32(core.rows.max(initial=-1) + 1)
+        self._from_core = cupy.zeros(max(1, int(self._core_rows)))
         self._count, self._damping = np.int32(count), np.float64(damping)
         self._rank = cupy.asarray(np.full(count, 1 / count, real))
         self._share_per_link = cupy.asarray(links.share_per_link.astype(real))
@@ -111,16 +83,14 @@ class GpuSolver:
 
     def iterate(self) -> None:
         (share, next_share), (totals, next_totals, spare_totals) = self._shares, self._totals
-        common = self._partial, self._count, self._damping, self._rank, self._share_per_link
+        for block_shares in self._core_shares:
+            summing = block_shares, *self._core, self._count, share, self._from_core
+            self._sum_core((self._sm_count,), (CORE_THREADS,), summing, shared_mem=self._window_bytes)
+        state = self._core_rows, self._from_core, self._count, self._damping, self._rank, self._share_per_link
         for first, end in self._launches:
-            rows = self._bundles, np.int32(first), np.int32(end), self._piece_offsets, self._sources
-            arguments = *rows, self._split_pieces, self._split_rows, *common, share, next_share, totals, next_totals
-            self._gather((self._blocks,), (THREADS,), arguments, shared_mem=self._hot_bytes)
-        self._finish(
-            (min(self._blocks, 1 + int(self._split_rows) // 32),),
-            (THREADS,),
-            (self._first_piece, self._split_rows, *common, next_share, totals, next_totals, spare_totals),
-        )
+            rows = self._bundles, np.int32(first), np.int32(end), *self._links
+            finishing = *rows, *state, share, next_share, *self._totals
+            self._finish_rows((self._blocks,), (THREADS,), finishing)
         self._shares, self._totals = [next_share, share], [next_totals, spare_totals, totals]
 
     def last_change(self) -> float:
