@@ -14,12 +14,13 @@ import common
 from freeride.bus import devices
 from freeride.errors import FreeRideError
 
-KERNELS = ("resize", "pagerank", "sgd")
+KERNELS = ("resize", "pagerank", "sgd", "extremes")
 
 
 def _table_row(row: dict[str, Any]) -> list[str]:
-    times = (f"{row[key]:.2f}" for key in ("ours_ms", "peer_ms", "speedup", "floor_ms"))
-    return [row["case"], *times, f"{row['longest_launch_us']:.0f}", f"{row['prepare_s']:.1f}"]
+    formats = dict.fromkeys(("ours_ms", "peer_ms", "speedup", "floor_ms"), ".2f")
+    formats |= {"longest_launch_us": ".0f", "prepare_s": ".1f"}
+    return [row["case"], *(format(row[key], form) if key in row else "" for key, form in formats.items())]
 
 
 def main() -> None:
@@ -38,7 +39,7 @@ def main() -> None:
     rows = []
     for module, case, prepared in pending:
         for row in module.measure(case, prepared.result()):
-            rows.append(row | {"speedup": row["peer_ms"] / row["ours_ms"]})
+            rows.append(row | ({"speedup": row["peer_ms"] / row["ours_ms"]} if "peer_ms" in row else {}))
             common.say(json.dumps(rows[-1]))
     if options.json:
         common.print_json({"rows": rows})

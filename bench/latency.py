@@ -12,7 +12,7 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any
 
@@ -44,18 +44,18 @@ def compute() -> None:
 class Rig(contextlib.ExitStack):
     """This process is the trainer, on the core that it lends. Each method takes one sample of one or more figures."""
 
-    def __init__(self, core: int) -> None:
+    def __init__(self, core: int, other_devices: Sequence[str] = ()) -> None:
         super().__init__()
         self.samples_ns: dict[str, list[int]] = defaultdict(list)
         self._core = f"cpu:{core}"
         self._directory = self.enter_context(private_directory())
-        self.agent = self.enter_context(running_agent([self._core]))
-        self._board_path = self._directory / "board"
-        self._board_path.write_bytes(bytes(ctypes.sizeof(peers.Board)))
-        self._board = peers.open_board(self._board_path)
+        self.agent = self.enter_context(running_agent([self._core, *other_devices]))
+        self.board_path = self._directory / "board"
+        self.board_path.write_bytes(bytes(ctypes.sizeof(peers.Board)))
+        self._board = peers.open_board(self.board_path)
         endpoint = f"ipc://{self._directory}/raw"
-        self.enter_context(Child([peers.__file__, "subscriber", self._board_path, endpoint]))
-        sleeper = self.enter_context(Child([peers.__file__, "sleeper", self._board_path]))
+        self.enter_context(Child([peers.__file__, "subscriber", self.board_path, endpoint]))
+        sleeper = self.enter_context(Child([peers.__file__, "sleeper", self.board_path]))
         os.sched_setaffinity(sleeper.process.pid, {core})  # where a task would be
         os.sched_setaffinity(0, {core})
         self._socket = self.enter_context(events.connect_publisher(endpoint))
@@ -118,8 +118,9 @@ class Rig(contextlib.ExitStack):
         self.samples_ns["pause_imperative"].append(monotonic_ns() - closing_ns)
 
     def start_task(self, *, imperative: bool) -> Submitted:
-        command = [sys.executable, peers.__file__, "spinner", self._board_path]
-        task = Submitted(command) if imperative else Submitted(f"{peers.__file__}:stepper", self._board_path)
+        command = [sys.executable, peers.__file__, "spinner", self.board_path]
+        words = [command] if imperative else [f"{peers.__file__}:stepper", self.board_path]
+        task = Submitted(*words, device=self._core, priority=1)
         self._board.resumed_ns = 0
         while not self._board.resumed_ns:
             self._bubble()

@@ -4,7 +4,9 @@ import asyncio
 import ctypes
 import itertools
 import mmap
+import os
 import sys
+import time
 from pathlib import Path
 from time import monotonic_ns
 
@@ -50,6 +52,16 @@ def sleeper(board: Board) -> None:
     while True:
         wait(doorbell, board.doorbell, native.FOREVER)
         board.woken_ns = monotonic_ns()
+
+
+def trainer(_board: Board, core: str, bubbles_per_s: str) -> None:
+    """Keeps its rate whatever the hooks and sleeps take."""
+    os.sched_setaffinity(0, {int(core)})
+    period_s, start_s = 1 / float(bubbles_per_s), time.monotonic()
+    for number in itertools.count(1):
+        freeride.step()
+        with freeride.bubble(f"cpu:{core}", period_s):
+            time.sleep(max(0.0, start_s + number * period_s - time.monotonic()))
 
 
 def subscriber(board: Board, endpoint: str) -> None:

@@ -14,7 +14,6 @@ import common
 import mps
 import workloads
 
-from freeride.agents.device import OWNER
 from freeride.bus import devices
 from freeride.bus.page import Bubble, Drain, Page
 from freeride.bus.paths import Paths
@@ -22,7 +21,7 @@ from freeride.demo.comparison import Comparison
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
 from freeride.demo.processes import private_directory, running_agent
-from freeride.demo.side_work import WARM_STEPS, SideWork, Submitted, Uncontrolled
+from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled
 from freeride.hooks.lender import Lender
 
 MANAGED_CONTROLS = ("freeride", "whole-steps", "sigstop")
@@ -128,7 +127,7 @@ class Bench:
                 if control == "whole-steps" and workload.is_script:
                     continue  # a script has no steps that FreeRide could see
                 directory = stack.enter_context(private_directory())
-                stack.enter_context(running_agent([self._device]))
+                stack.enter_context(running_agent([self._device], *["--max-slowdown=off"] * (control != "freeride")))
                 task = workload.submit(self._device, imperative=control == "sigstop", gate=control == "freeride")
                 managed[name, control] = directory, task
         return managed

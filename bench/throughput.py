@@ -16,12 +16,15 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import common
 import inputs
 import numpy as np
 
 from freeride.bus import devices
+from freeride.tasks.resize import nvjpeg
+from freeride.tasks.resize.converters import QUALITY
 from freeride.worker.pacing import Pacer
 from freeride.worker.runner import run_task
 
@@ -48,18 +51,21 @@ def _pillow_resize(source: Path) -> None:
 
 
 def resize(directory: Path) -> dict[str, Any]:
-    """4K JPEG to 960 x 540, beside a process of Pillow on every core. Neither side's start-up counts."""
-    count = 12 * common.hardware()["cores"]
+    """4K JPEG to 960 x 540, beside a process of Pillow on every core. Imports and compiling do not count."""
+    count = (48 if BACKEND == "cuda" else 12) * common.hardware()["cores"]
     for name, size in (("few", 1), ("many", count)):
         inputs.photos(directory / name, size, 3840, 2160)
     options = "--out", directory / "out", "--size=960x540", "--filter=bilinear"
     _task_seconds("resize", directory / "few", *options)
-    ours_s = _task_seconds("resize", directory / "many", *options)
+    report = {"files_per_s": count / _task_seconds("resize", directory / "many", *options)}
+    if BACKEND == "cuda" and nvjpeg.Codec.find(QUALITY):
+        with mock.patch.object(nvjpeg.Codec, "find", return_value=None):
+            report["without_nvjpeg_files_per_s"] = count / _task_seconds("resize", directory / "many", *options)
     sources = list((directory / "many").iterdir())
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        list(pool.map(_pillow_resize, sources[: count // 3]))
+        list(pool.map(_pillow_resize, sources[: count // 6]))
         peer_s = _seconds(lambda: list(pool.map(_pillow_resize, sources)))
-    return {"files_per_s": count / ours_s, "pillow_files_per_s": count / peer_s}
+    return report | {"pillow_files_per_s": count / peer_s}
 
 
 def generate(directory: Path) -> dict[str, Any]:

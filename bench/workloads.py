@@ -68,7 +68,13 @@ def prepare(name: str, directory: Path, *, on_gpu: bool) -> Workload:
         )
     if name == "resize":
         return Workload(
-            ["resize", made("photos", "photos", 4000, 640, 426), *out, "--size=2048x2048", "--filter=lanczos"]
+            [
+                "resize",
+                made("photos", "photos", 30_000 if on_gpu else 4000, 640, 426),
+                *out,
+                "--size=2048x2048",
+                "--filter=lanczos",
+            ]
         )
     model = ["--model", made("language_model", "model", *((12, 768) if on_gpu else (1, 64)))]
     if name == "generate":

@@ -1,6 +1,7 @@
 """Submits and follows side tasks from Python."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import sys
@@ -9,30 +10,41 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from freeride import escapes
 from freeride.bus import control, devices, messages, task_environment
 from freeride.bus.paths import Paths
-from freeride.errors import FreeRideError
-from freeride.units import parse_size_bytes
+from freeride.errors import FreeRideError, NoAgent
+from freeride.store import logs
+from freeride.store.queue import Store, require_room
+from freeride.store.records import FINAL_STATES, Memory, Request
+from freeride.units import parse_duration_s, parse_size_bytes
 from freeride.worker import targets
 
-FINAL_STATES = ("done", "failed", "cancelled")
 MAX_NAME_LENGTH = 200
+MAX_KEY_LENGTH = 1000
 MAX_PRIORITY = 10**9
+MAX_RETRIES = 1000
+MAX_AFTER = 1000
+MAX_COMMAND_BYTES = 4 * 2**20
 _WAIT_SLICE_S = 1.0
-_FOLLOW_INTERVAL_MS = 200
+_LOOK_EVERY_S = 0.2
+# What only saves the agent a look at the store is not worth a long wait.
+_HINT_TIMEOUT_S = 2.0
 
 Argument = str | int | float | os.PathLike[str]
 TaskStatus = dict[str, Any]
 
 
 class Client:
-    """Talks to the agent of FREERIDE_DIR, as that stood when the client was made. Safe to share between threads.
+    """Uses the set-up that FREERIDE_DIR named when the client was made. Safe to share between threads.
 
+    Only status() needs an agent to be running.
     Every method raises FreeRideError, with a message for the user, when it cannot do what was asked.
     """
 
     def __init__(self) -> None:
         self._paths = Paths.from_environment()
+        self._names_its_state = bool(os.environ.get("FREERIDE_STATE_DIR"))
 
     def submit(
         self,
@@ -45,35 +57,53 @@ class Client:
         env: Mapping[str, str] | None = None,
         gpu_memory: str | int | None = None,
         host_memory: str | int | None = None,
+        after: str | Sequence[str] = (),
+        key: str | None = None,
+        retries: int | None = None,
+        time_limit: str | float | None = None,
     ) -> str:
-        """Queues a task and returns its id. `task` is NAME or "file.py:function", or a list for any command."""
+        """Stores a task and returns its id. `task` is NAME or "file.py:function", or a list for any command."""
         words = [
             str(word) for part in (task, *arguments) for word in (part if isinstance(part, list | tuple) else [part])
         ]
         environment = task_environment.inheritable(os.environ) | dict(env or {})
-        gpu_memory_bytes = None if gpu_memory is None else parse_size_bytes(gpu_memory)
-        host_memory_bytes = None if host_memory is None else parse_size_bytes(host_memory)
-        _check_options(words, environment, name, priority)
+        sizes = {Memory.GPU: gpu_memory, Memory.HOST: host_memory}
         iterative = not isinstance(task, list | tuple)
-        if iterative:
-            targets.check(words[0], words[1:])
-        elif shutil.which(words[0], path=environment.get("PATH")) is None:
-            raise FreeRideError(f"cannot run {words[0]!r}: no such command, or it is not executable")
-        # -P: files in the submitter's directory must not shadow our own imports.
-        argv = [sys.executable, "-P", "-m", "freeride.worker", *words] if iterative else words
-        request = messages.Submit(
+        _check_command(words, environment)
+        request = Request(
             name=name or Path(words[0]).name[:MAX_NAME_LENGTH],
-            argv=[os.fsencode(word) for word in argv],
-            cwd=os.getcwdb(),
-            environment={os.fsencode(key): os.fsencode(value) for key, value in environment.items()},
+            # -P: files in the submitter's directory must not shadow our own imports.
+            argv=[sys.executable, "-P", "-m", "freeride.worker", *words] if iterative else words,
+            cwd=os.getcwd(),
             iterative=iterative,
             gate=bool(gate),
             priority=priority,
             device=None if device is None else devices.resolve(device),
-            gpu_memory_bytes=gpu_memory_bytes,
-            host_memory_bytes=host_memory_bytes,
+            memory_bytes={kind: parse_size_bytes(size) for kind, size in sizes.items() if size is not None},
+            after=[after] if isinstance(after, str) else list(dict.fromkeys(after)),
+            retries=retries,
+            time_limit_ns=None if time_limit is None else int(parse_duration_s(time_limit) * 1e9),
         )
-        return str(control.ask(self._paths, request))
+        _check_options(request, key)
+        with self._store() as store:
+            if key is not None and (first_id := store.id_for_key(key)):
+                return first_id
+            inputs_may_come = False in {store.read(task_id).has_ended for task_id in request.after}
+            if iterative:
+                targets.check(words[0], words[1:], with_files=not inputs_may_come)
+            else:
+                escapes.refuse(words)
+                if not inputs_may_come and shutil.which(words[0], path=environment.get("PATH")) is None:
+                    raise FreeRideError(f"cannot run {words[0]!r}: no such command, or it is not executable")
+            try:
+                check = messages.Check(request.device, *map(request.memory_bytes.get, (Memory.GPU, Memory.HOST)))
+                control.ask(self._paths, check, _HINT_TIMEOUT_S)
+            except NoAgent:
+                require_room(len(store.listed("open")))
+                return store.add(request, environment, key)
+            task_id = store.add(request, environment, key)
+        self._tell_the_agent(task_id)
+        return task_id
 
     def status(self, task_id: str | None = None) -> dict[str, Any]:
         """What `freeride status --json` prints."""
@@ -81,57 +111,112 @@ class Client:
 
     def wait(self, *task_ids: str, timeout: float | None = None) -> list[TaskStatus]:
         """Returns the tasks' status once all have ended, in any way. Raises TimeoutError after `timeout` seconds."""
-        waiting = _Waiting(self._paths, task_ids, timeout)
+        waiting = _Waiting(self, task_ids, timeout)
         while (tasks := waiting.one_slice()) is None:
             pass
         return tasks
 
     def logs(self, task_id: str) -> str:
-        """Everything that the task has printed so far."""
+        """What the task has printed so far: the last 4 MiB at least."""
         return b"".join(self._log_chunks(task_id, follow=False)).decode(errors="replace")
 
     def cancel(self, task_id: str) -> None:
         """Asks the task to end, and returns at once. A task that has already ended is left as it is."""
-        control.ask(self._paths, messages.Cancel(task_id))
+        try:
+            control.ask(self._paths, messages.Cancel(task_id), _HINT_TIMEOUT_S)
+        except NoAgent:
+            with self._store() as store:
+                store.cancel(task_id)
+
+    def retry(self, task_id: str) -> None:
+        """Queues a failed or cancelled task again. It goes on from its last checkpoint."""
+        with self._store() as store:
+            if not (record := store.read(task_id)).has_ended:
+                raise FreeRideError(f"task {task_id} is {record.state}: only a failed or cancelled task can be retried")
+            store.reopen(task_id, task_environment.inheritable(os.environ)).close()
+        self._tell_the_agent(task_id)
+
+    @contextlib.contextmanager
+    def _store(self) -> Iterator[Store]:
+        root = self._paths.state
+        if control.agent_is_running(self._paths):
+            with contextlib.suppress(OSError):
+                root = self._paths.state_link.readlink()
+        if self._names_its_state and root != self._paths.state:
+            raise FreeRideError(f"the agent keeps its queue in {root}: set FREERIDE_STATE_DIR to that, or unset it")
+        with (store := Store(root)).explaining_errors():
+            yield store
+
+    def _tell_the_agent(self, *task_ids: str, timeout_s: float = _HINT_TIMEOUT_S) -> None:
+        with contextlib.suppress(FreeRideError):  # it looks for itself every second
+            control.ask(self._paths, messages.Reload(list(task_ids)), timeout_s)
+
+    def _after_a_while(self, task_ids: list[str], most_s: float) -> list[TaskStatus]:
+        """The tasks' status, sooner if they all end."""
+        with contextlib.suppress(NoAgent):
+            return list(control.ask(self._paths, messages.Wait(task_ids, int(most_s * 1000)), most_s + _HINT_TIMEOUT_S))
+        with self._store() as store:
+            tasks = [store.read(task_id).describe() for task_id in task_ids]
+        for task in (unfinished := [task for task in tasks if task["state"] not in FINAL_STATES]):
+            task["reason"] = "no agent answers on this node"
+        time.sleep(min(most_s, _LOOK_EVERY_S) if unfinished else 0)
+        return tasks
 
     def _log_chunks(self, task_id: str, *, follow: bool) -> Iterator[bytes]:
-        offset = 0
+        with self._store() as store:
+            is_last_round, offset = store.read(task_id).has_ended or not follow, 0
         while True:
-            chunk, more, ended = control.ask(self._paths, messages.ReadLog(task_id, offset))
-            offset += len(chunk)
+            with store.explaining_errors():
+                chunk, offset = logs.read(store.directory(task_id), offset)
             yield chunk
-            if more:
+            # Short of the end of a segment, a short chunk is all there is for now.
+            if chunk and (follow or len(chunk) == logs.CHUNK_BYTES or offset % logs.SEGMENT_BYTES == 0):
                 continue
-            if ended or not follow:
+            if is_last_round:
                 return
-            control.ask(self._paths, messages.Wait([task_id], _FOLLOW_INTERVAL_MS))
+            is_last_round = self._after_a_while([task_id], _LOOK_EVERY_S)[0]["state"] in FINAL_STATES
 
 
-def _check_options(words: list[str], environment: dict[str, str], name: str | None, priority: int) -> None:
+def _check_command(words: list[str], environment: dict[str, str]) -> None:
     if not words:
         raise FreeRideError("nothing to submit: name a task, or give a command after --")
-    if name is not None and len(name) > MAX_NAME_LENGTH:
-        raise FreeRideError(f"the name is too long: use at most {MAX_NAME_LENGTH} characters")
-    if type(priority) is not int or abs(priority) > MAX_PRIORITY:
-        raise FreeRideError(f"the priority must be a whole number within ±{MAX_PRIORITY:,}")
     for key, value in environment.items():
         if not key or "=" in key or not isinstance(value, str) or "\0" in key + value:
             raise FreeRideError(f"cannot set the variable {key!r}: give a plain name and a string")
     if any("\0" in word for word in words):
         raise FreeRideError("an argument holds a NUL character, which no program can be given")
+    if sum(map(len, (*words, *environment, *environment.values()))) > MAX_COMMAND_BYTES:
+        raise FreeRideError("the arguments and environment exceed 4 MiB: pass large inputs as files")
+    if task_environment.STEP_LIMIT in environment:
+        parse_duration_s(environment[task_environment.STEP_LIMIT])
+
+
+def _check_options(request: Request, key: str | None) -> None:
+    if not isinstance(request.name, str) or len(request.name) > MAX_NAME_LENGTH:
+        raise FreeRideError(f"the name is too long: use at most {MAX_NAME_LENGTH} characters")
+    if type(request.priority) is not int or abs(request.priority) > MAX_PRIORITY:
+        raise FreeRideError(f"the priority must be a whole number within ±{MAX_PRIORITY:,}")
+    if request.retries is not None and not (type(request.retries) is int and 0 <= request.retries <= MAX_RETRIES):
+        raise FreeRideError(f"the retries must be a whole number from 0 to {MAX_RETRIES:,}")
+    if request.time_limit_ns == 0:
+        raise FreeRideError("the time limit must be above zero")
+    if len(request.after) > MAX_AFTER:
+        raise FreeRideError(f"a task can run after at most {MAX_AFTER:,} others")
+    if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH):
+        raise FreeRideError(f"the key must be a string of 1 to {MAX_KEY_LENGTH:,} characters")
 
 
 class _Waiting:
-    """A wait in short slices, so that a dead agent, Ctrl-C or a cancelled coroutine is noticed."""
+    """A wait in short slices, so that a change of agent, Ctrl-C or a cancelled coroutine is noticed."""
 
-    def __init__(self, paths: Paths, task_ids: Sequence[str], timeout_s: float | None) -> None:
-        self._paths = paths
+    def __init__(self, client: Client, task_ids: Sequence[str], timeout_s: float | None) -> None:
+        self._client = client
         self._task_ids = list(task_ids)
         self._deadline_s = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
 
     def one_slice(self) -> list[TaskStatus] | None:
         slice_s = max(0.0, min(_WAIT_SLICE_S, self._deadline_s - time.monotonic()))
-        tasks: list[TaskStatus] = control.ask(self._paths, messages.Wait(self._task_ids, int(slice_s * 1000)))
+        tasks = self._client._after_a_while(self._task_ids, slice_s)
         unfinished = [task for task in tasks if task["state"] not in FINAL_STATES]
         if not unfinished:
             return tasks
@@ -157,7 +242,7 @@ class AsyncClient:
         return await asyncio.to_thread(self._client.status, task_id)
 
     async def wait(self, *task_ids: str, timeout: float | None = None) -> list[TaskStatus]:
-        waiting = _Waiting(self._client._paths, task_ids, timeout)
+        waiting = _Waiting(self._client, task_ids, timeout)
         while (tasks := await asyncio.to_thread(waiting.one_slice)) is None:
             pass
         return tasks
@@ -167,3 +252,6 @@ class AsyncClient:
 
     async def cancel(self, task_id: str) -> None:
         await asyncio.to_thread(self._client.cancel, task_id)
+
+    async def retry(self, task_id: str) -> None:
+        await asyncio.to_thread(self._client.retry, task_id)

@@ -4,3 +4,7 @@ class FreeRideError(Exception):
 
 class ProtocolError(FreeRideError):
     """A peer sent something that this version cannot read."""
+
+
+class NoAgent(FreeRideError):
+    """None runs, or it does not answer."""

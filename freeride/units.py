@@ -1,4 +1,4 @@
-"""Sizes and durations as people type them."""
+"""Sizes, durations and shares as people type them."""
 
 import re
 
@@ -25,5 +25,17 @@ def parse_duration_s(text: str | float) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def parse_share(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(%?)", text.strip())
+    share = float(match[1]) / (100 if match[2] else 1) if match else 0
+    if not match or share == 0 or (share >= 1 and not match[2]):
+        raise FreeRideError(f"{text!r} is not a share: give one above zero, such as 1% or 0.01")
+    return share
+
+
 def format_size(size_bytes: int) -> str:
     return f"{size_bytes / 2**30:.1f}G" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.0f}M"
+
+
+def format_steps(steps: int, total: int | None) -> str:
+    return f"{steps}/{total}" if total else str(steps)

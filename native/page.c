@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -13,6 +14,8 @@
 #define NS_PER_S 1000000000u
 /* A shorter lease is used up by the two context switches around it. */
 #define MIN_LEASE_NS 500000u
+/* A task whose own threads or children keep it from waking in time must not wait for ever. */
+#define MOST_LATE_WAKES 4u
 
 static uint64_t word_of(uint32_t epoch, uint32_t owner) { return (uint64_t)epoch << 32 | owner; }
 
@@ -23,6 +26,11 @@ uint64_t fr_now_ns(void) {
 }
 
 uint64_t fr_page_struct_bytes(void) { return sizeof(fr_page); }
+
+bool fr_variable_is(const char *name, const char *value) {
+    const char *found = getenv(name);
+    return found && !strcmp(found, value);
+}
 
 fr_page *fr_page_from_environment(uint32_t *owner) {
     const char *path = getenv("FREERIDE_PAGE"), *owner_text = getenv("FREERIDE_OWNER");
@@ -50,13 +58,10 @@ void fr_doorbell_ring(_Atomic uint32_t *doorbell) {
 
 static bool is_extended(fr_page *page, uint64_t word) { return page->extended_epoch == fr_epoch(word); }
 
-static uint64_t forecast_lease_end_ns(fr_page *page, uint32_t owner) {
-    uint64_t end_ns = page->forecast_end_ns, lead_ns = fr_slot_of(page, owner)->lead_ns;
-    return end_ns > lead_ns ? end_ns - lead_ns : 0;
-}
-
 uint64_t fr_lease_end_ns(fr_page *page, uint64_t word) {
-    return is_extended(page, word) ? page->extended_end_ns : forecast_lease_end_ns(page, fr_owner(word));
+    if (is_extended(page, word)) return page->extended_end_ns;
+    uint64_t end_ns = page->forecast_end_ns, lead_ns = fr_slot_of(page, fr_owner(word))->lead_ns;
+    return end_ns > lead_ns ? end_ns - lead_ns : 0;
 }
 
 static void announce_lease(fr_page *page, uint32_t owner) {
@@ -67,6 +72,48 @@ static void announce_lease(fr_page *page, uint32_t owner) {
 
 static bool is_task(uint32_t owner) { return owner != FR_NOBODY && owner <= FR_SLOTS; }
 
+static uint32_t first_heir(uint32_t heirs) { return heirs & ((1u << FR_HEIR_BITS) - 1); }
+
+bool fr_is_barred(fr_page *page, uint32_t owner, uint64_t now_ns) {
+    return fr_slot_of(page, owner)->frozen || now_ns < page->rest_until_ns;
+}
+
+static bool may_have(fr_page *page, uint64_t word, uint64_t now_ns) {
+    return is_task(fr_owner(word)) && !fr_is_barred(page, fr_owner(word), now_ns) &&
+           fr_lease_end_ns(page, word) >= now_ns + MIN_LEASE_NS;
+}
+
+static bool is_long_enough(fr_page *page, uint64_t word, uint64_t need_ns, uint64_t now_ns) {
+    /* Nobody knows when an overdue wait will end, so there is no better moment to wait for. */
+    if (is_extended(page, word)) return true;
+    uint64_t longest_ns = page->longest_ns, lead_ns = fr_slot_of(page, fr_owner(word))->lead_ns;
+    uint64_t best_ns = longest_ns > lead_ns ? longest_ns - lead_ns : 0;
+    if (need_ns > best_ns / 10 * 9) need_ns = best_ns / 4 * 3;
+    return fr_lease_end_ns(page, word) > now_ns + need_ns;
+}
+
+static uint32_t choose_heir(fr_page *page, uint32_t epoch, uint64_t now_ns, bool must_use) {
+    uint32_t fallback = FR_NOBODY;
+    for (uint32_t heirs = page->heirs; heirs; heirs >>= FR_HEIR_BITS) {
+        uint32_t heir = first_heir(heirs);
+        if (!may_have(page, word_of(epoch, heir), now_ns)) continue;
+        fr_slot *slot = fr_slot_of(page, heir);
+        uint64_t need_ns = slot->need_ns;
+        if ((need_ns || slot->host != FR_HOST_FREE) && is_long_enough(page, word_of(epoch, heir), need_ns, now_ns))
+            return heir;
+        if (!fallback && !must_use) fallback = heir;
+    }
+    return fallback;
+}
+
+uint32_t fr_choose_heir(fr_page *page, uint32_t epoch) { return choose_heir(page, epoch, fr_now_ns(), false); }
+
+void fr_rest(fr_page *page, uint64_t until_ns) {
+    page->rest_until_ns = until_ns;
+    for (uint32_t heirs = page->heirs; heirs; heirs >>= FR_HEIR_BITS)
+        if (is_task(first_heir(heirs))) fr_doorbell_ring(&fr_slot_of(page, first_heir(heirs))->doorbell);
+}
+
 uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {
     if (page->word != word_of(ticket, FR_NOBODY) || ticket % 2) return 0;
     uint64_t now_ns = fr_now_ns();
@@ -76,10 +123,7 @@ uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {
     bubble->forecast_ns = forecast_ns;
     bubble->close_ns = 0;
     bubble->epoch = ticket + 1;
-
-    uint32_t owner = page->heir;
-    if (!is_task(owner) || forecast_lease_end_ns(page, owner) < now_ns + MIN_LEASE_NS) owner = FR_NOBODY;
-    page->word = word_of(ticket + 1, owner);
+    page->word = word_of(ticket + 1, choose_heir(page, ticket + 1, now_ns, false));
     return now_ns;
 }
 
@@ -104,13 +148,13 @@ uint64_t fr_close(fr_page *page) {
 }
 
 bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns) {
-    if (epoch % 2 == 0 || !is_task(owner)) return false;
+    if (epoch % 2 == 0) return false;
     if (until_ns) {
         /* Tagged with its epoch, a late extension cannot lengthen the next bubble's lease. */
         page->extended_end_ns = until_ns;
         page->extended_epoch = epoch;
     }
-    if (fr_lease_end_ns(page, word_of(epoch, owner)) < fr_now_ns() + MIN_LEASE_NS) return false;
+    if (!may_have(page, word_of(epoch, owner), fr_now_ns())) return false;
     uint64_t found = word_of(epoch, FR_NOBODY);
     if (!atomic_compare_exchange_strong(&page->word, &found, word_of(epoch, owner)))
         return found == word_of(epoch, owner);
@@ -126,25 +170,32 @@ bool fr_revoke(fr_page *page, uint64_t word) {
     return true;
 }
 
-static bool holds_enough(fr_page *page, uint32_t owner, uint64_t need_ns) {
-    uint64_t word = page->word;
-    if (fr_owner(word) != owner) return false;
-    /* Nobody knows when an overdue wait will end, so there is no better moment to wait for. */
-    if (is_extended(page, word)) return true;
-    uint64_t longest_ns = page->longest_ns, lead_ns = fr_slot_of(page, owner)->lead_ns;
-    uint64_t best_ns = longest_ns > lead_ns ? longest_ns - lead_ns : 0;
-    if (need_ns > best_ns / 10 * 9) need_ns = best_ns / 4 * 3;
-    return fr_lease_end_ns(page, word) > fr_now_ns() + need_ns;
+static void pass_on(fr_page *page, uint64_t word) {
+    uint32_t heir = choose_heir(page, fr_epoch(word), fr_now_ns(), true);
+    if (heir && heir != fr_owner(word) && fr_revoke(page, word)) fr_grant(page, fr_epoch(word), heir, 0);
 }
 
 bool fr_await_lease(fr_page *page, uint32_t owner, uint64_t need_ns, bool park, uint64_t deadline_ns) {
     fr_slot *slot = fr_slot_of(page, owner);
+    slot->need_ns = need_ns | 1;
+    bool may_run;
+    uint64_t late_word = 0, late_wakes = 0;
     for (;;) {
         uint32_t seen = slot->doorbell;
         /* HELD goes first: if the lease ends after the check, the supervisor must see it. */
         if (park) slot->host = FR_HOST_HELD;
-        if (holds_enough(page, owner, need_ns)) return true;
+        uint64_t word = page->word;
+        bool holds = fr_owner(word) == owner;
+        if ((may_run = slot->released || (holds && is_long_enough(page, word, need_ns, fr_now_ns())))) break;
+        uint64_t open_ns = page->bubbles[page->bubble_count % FR_BUBBLE_RING].open_ns;
+        if (holds && word != late_word && is_long_enough(page, word, need_ns, open_ns)) {
+            late_word = word;
+            if ((may_run = ++late_wakes > MOST_LATE_WAKES)) break;
+        }
         if (park) slot->host = FR_HOST_PARKED;
-        if (!fr_doorbell_wait(&slot->doorbell, seen, deadline_ns) || fr_now_ns() >= deadline_ns) return false;
+        if (park && holds) pass_on(page, word);
+        if (!fr_doorbell_wait(&slot->doorbell, seen, deadline_ns) || fr_now_ns() >= deadline_ns) break;
     }
+    slot->need_ns = 0;
+    return may_run;
 }

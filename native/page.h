@@ -16,11 +16,15 @@
 
 #define FR_EXPORT __attribute__((visibility("default")))
 
-#define FR_PAGE_VERSION 1u
-#define FR_PAGE_BYTES 65536u
+#define FR_PAGE_VERSION 2u
+#define FR_PAGE_BYTES 131072u
 #define FR_SLOTS 8u
 #define FR_BUBBLE_RING 256u
 #define FR_DRAIN_RING 128u
+#define FR_ITERATION_RING 512u
+#define FR_GPU_USERS 32u
+#define FR_LANES 512u
+#define FR_HEIR_BITS 4u
 #define FR_NOBODY 0u /* owners are 1 to FR_SLOTS */
 #define FR_FOREVER UINT64_MAX
 #define FR_NEED_LONGEST UINT64_MAX
@@ -41,31 +45,63 @@ typedef struct {
 } fr_drain;
 
 typedef struct {
+    _Atomic uint64_t number, length_ns, lent;
+} fr_iteration;
+
+/* One process's GPU allocations. The process takes the entry, and the supervisor frees it. */
+typedef struct {
+    _Atomic uint64_t pid, bytes;
+} fr_gpu_user;
+
+typedef struct {
     _Atomic uint32_t doorbell; /* futex; anyone rings it after changing what the slot may do */
     _Atomic uint32_t host;     /* task: an fr_host */
     _Atomic uint32_t released; /* agent: nothing to protect, so never stop the task */
+    _Atomic uint32_t frozen;   /* agent and `freeride pause`: no leases, and no host work either */
     _Atomic uint32_t leases;   /* whoever grants: a count */
+    _Atomic uint32_t saving;   /* task: it is writing a checkpoint */
     _Atomic uint64_t lead_ns;  /* agent: how long before a forecast end the lease stops */
+    _Atomic uint64_t need_ns;  /* task: the lease that it waits for, 0 if it does not wait */
     _Atomic uint64_t stopped_ns;  /* supervisor: time spent under SIGSTOP */
+    _Atomic uint64_t granted_ns;  /* supervisor: time in leases and in free host work */
+    _Atomic uint64_t overrun_ns;  /* supervisor: how long the GPU's present work has run outside leases */
     _Atomic uint64_t steps;       /* task */
     _Atomic uint64_t total;       /* task: 0 if unknown */
+    _Atomic uint64_t step_due_ns; /* task: the granted_ns by which its step must end, 0 outside a step */
     _Atomic uint64_t drain_count; /* supervisor */
-    _Atomic uint32_t gpu_mark;    /* the GPU: 2n on reaching wait n, 2n + 1 on passing it */
-    _Atomic uint32_t gpu_queued;  /* gate: the last n that it queued */
+    _Atomic uint64_t host_limit_bytes;   /* agent; 0 is no limit */
+    _Atomic uint64_t host_bytes;         /* supervisor */
+    _Atomic uint64_t host_refused_bytes; /* supervisor: what the task held when it was killed for it */
+    _Atomic uint64_t gpu_limit_bytes;    /* agent; 0 is no limit */
+    _Atomic uint64_t gpu_unseen_bytes;   /* agent: for each user, its context and what else no wrapper sees */
+    _Atomic uint64_t gpu_refused_bytes;  /* gate: if its last request was refused, what it would have held */
+    _Atomic uint32_t gpu_mark;           /* the GPU: the last fr_mark that it came to */
+    _Atomic uint32_t lane_count;         /* gate */
+    _Atomic uint32_t lane_marks[FR_LANES]; /* gate: the last mark queued in each stream */
+    fr_gpu_user gpu_users[FR_GPU_USERS];
     fr_drain drains[FR_DRAIN_RING]; /* supervisor */
 } fr_slot;
 
 typedef struct {
     _Atomic uint64_t word;
-    _Atomic uint32_t version;         /* agent, before the file gets its name */
-    _Atomic uint32_t heir;            /* agent: who owns the next bubble from its first instant */
+    _Atomic uint32_t version; /* agent, before the file gets its name */
+    /* agent: the owners, from the low bits up. The first that can use a bubble owns it from its first instant. */
+    _Atomic uint32_t heirs;
+    _Atomic uint32_t paused;          /* agent and `freeride pause`: the hooks do nothing */
+    _Atomic uint32_t lent_ppm;        /* agent: the share of iterations to lend; 0 is all, with no budget */
     _Atomic uint64_t longest_ns;      /* agent: the longest recent forecast */
     _Atomic uint64_t extended_epoch;  /* agent: the bubble that outlasted its forecast... */
     _Atomic uint64_t extended_end_ns; /* ...and where its current short lease ends */
     _Atomic uint64_t forecast_end_ns; /* trainer: of the open bubble */
     _Atomic uint64_t bubble_count;    /* trainer: finished bubbles */
     _Atomic uint64_t bubble_total_ns; /* trainer */
+    _Atomic uint64_t rest_until_ns;   /* trainer: until then, every slot is as if frozen */
+    _Atomic uint64_t iteration_count; /* trainer */
+    _Atomic uint64_t marks_iterations; /* trainer */
+    _Atomic uint64_t trainer_pid;     /* trainer: in its own namespace, so never to be signalled */
+    _Atomic uint64_t reserved_bytes, peak_reserved_bytes; /* trainer: by torch's allocator */
     fr_bubble bubbles[FR_BUBBLE_RING]; /* trainer: the open one is at bubble_count */
+    fr_iteration iterations[FR_ITERATION_RING]; /* trainer */
     fr_slot slots[FR_SLOTS];
 } fr_page;
 
@@ -76,7 +112,13 @@ static inline uint32_t fr_epoch(uint64_t word) { return (uint32_t)(word >> 32); 
 static inline uint32_t fr_owner(uint64_t word) { return (uint32_t)word; }
 static inline fr_slot *fr_slot_of(fr_page *page, uint32_t owner) { return &page->slots[owner - 1]; }
 
+/* A mark names a place in a stream. The GPU writes it on reaching a wait there, and again, plus 1, on
+ * passing it. Lane 0 is for marks inside graphs. */
+static inline uint32_t fr_mark(uint32_t lane, uint32_t number) { return 2 * (number * FR_LANES + lane); }
+static inline uint32_t fr_mark_lane(uint32_t mark) { return mark / 2 % FR_LANES; }
+
 uint64_t fr_now_ns(void);
+bool fr_variable_is(const char *name, const char *value);
 /* Maps the page and reads the owner that the agent put in a task's environment; NULL on failure. */
 fr_page *fr_page_from_environment(uint32_t *owner);
 /* Sleeps while the doorbell reads `seen`. False if a signal handler ran. */
@@ -84,22 +126,29 @@ FR_EXPORT bool fr_doorbell_wait(_Atomic uint32_t *doorbell, uint32_t seen, uint6
 FR_EXPORT void fr_doorbell_ring(_Atomic uint32_t *doorbell);
 FR_EXPORT uint64_t fr_page_struct_bytes(void);
 
-/* Trainer. Calls to these three never overlap. */
+/* Trainer. Calls to these never overlap. */
 /* Offers the device if the epoch is still `ticket`. Returns the time, or 0 if a close came first. */
 FR_EXPORT uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns);
 /* Wakes the task that fr_open made the owner. On a shared core, that should be the trainer's last act. */
 FR_EXPORT void fr_announce(fr_page *page);
 /* Takes the device back and voids every ticket. Returns the bubble's length, 0 if none was open. */
 FR_EXPORT uint64_t fr_close(fr_page *page);
+/* Keeps all side work still until `until_ns`; 0 ends that. */
+FR_EXPORT void fr_rest(fr_page *page, uint64_t until_ns);
+bool fr_is_barred(fr_page *page, uint32_t owner, uint64_t now_ns);
 
-/* Agent. Lends bubble `epoch` until `until_ns`, or until its forecast end if that is 0. */
+/* The first heir that can use the rest of bubble `epoch`, else the first that may have it. */
+FR_EXPORT uint32_t fr_choose_heir(fr_page *page, uint32_t epoch);
+/* Agent. Lends bubble `epoch` until `until_ns`, or until its forecast end if that is 0.
+ * With FR_NOBODY, it only sets that end. */
 FR_EXPORT bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns);
 /* Agent and supervisor. Ends the lease that `word` describes, if it still stands. */
 FR_EXPORT bool fr_revoke(fr_page *page, uint64_t word);
 uint64_t fr_lease_end_ns(fr_page *page, uint64_t word);
 
 /* Task. Sleeps until it holds a lease with `need_ns` left, or most of the longest bubble if none is
- * that long. False after a signal or at the deadline. `park` is for a task with one thread of work. */
+ * that long. False after a signal or at the deadline. `park` is for a task with one thread of work,
+ * which also hands a lease that it cannot use to an heir that can. */
 FR_EXPORT bool fr_await_lease(fr_page *page, uint32_t owner, uint64_t need_ns, bool park,
                               uint64_t deadline_ns);
 

@@ -39,7 +39,7 @@ def page(paths):
     """A page with no agent behind it, whose next bubble goes to owner 1."""
     make_private(paths.live)
     made = Page.create(paths.page(CORE))
-    made.fields.heir = 1
+    made.fields.heirs = 1
     yield made
     made.resign()
 

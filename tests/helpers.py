@@ -15,12 +15,13 @@ from freeride.worker.runner import run_task
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests/programs"
+LEDGER = f"{ROOT}/bench/careless_tasks.py:ledger"
 CORE = f"cpu:{max(os.sched_getaffinity(0))}"
 BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def shared_file(name):
-    path = ROOT.parent / "shared/data" / name
+    path = Path(os.environ.get("TEST_DATA_DIR", ROOT.parent / "shared/data"), name)
     if not path.exists():
         pytest.skip(f"the public data file {name} is absent")
     return path

@@ -129,9 +129,10 @@ def test_the_agent_may_come_late_die_and_come_back(end_signal):
         eventually(training.output)
         for _ in range(2):
             with running_agent([CORE]) as agent:
-                _, pids = start_family(client)
+                task_id, pids = start_family(client)
                 agent.process.send_signal(end_signal)
                 eventually(lambda: all(map(is_gone, pids)))  # noqa: B023
+            client.cancel(task_id)
             printed = len(training.output())
             eventually(lambda: len(training.output()) > printed)  # noqa: B023
 
@@ -151,7 +152,7 @@ def test_children_are_stopped_too_and_need_no_agent_for_it(client, agent):
 
 def test_a_task_dies_with_its_supervisor(client):
     with trainer():
-        task_id = client.submit(["sleep", "1000"])
+        task_id = client.submit(["sleep", "1000"], retries=0)
         pid = eventually(lambda: task_status(client, task_id)["pid"])
         psutil.Process(pid).parent().kill()
         assert finish(client, task_id)["reason"] == "its supervisor died"
@@ -205,7 +206,7 @@ def test_failures_reach_status_and_logs(client):
         raised, exited, killed = client.wait(
             task_id := client.submit(write("broken.py", source) + ":broken"),
             client.submit(["sh", "-c", "echo disk full >&2; exit 3"]),
-            client.submit(["sh", "-c", "kill -SEGV $$"]),
+            client.submit(["sh", "-c", "kill -SEGV $$"], retries=0),
         )
     assert (raised["state"], raised["steps"], raised["reason"]) == ("failed", 2, "ValueError: bad batch of two lines")
     assert 'broken.py", line 8, in broken' in client.logs(task_id)
@@ -263,7 +264,7 @@ def test_bad_messages_leave_the_agent_serving(client, paths):
             b"",
             b"\xc1",
             msgpack.packb([9, "Status", None]),
-            msgpack.packb([1, "BubbleOpened", "x", 1, 1, 1]),
+            msgpack.packb([2, "BubbleOpened", "x", 1, 1, 1]),
         ):
             events.send(data)
             control.send(data)

@@ -17,7 +17,13 @@ def assert_one_clear_line(result, advice):
     ("arguments", "advice"),
     [
         ("status", "start one with `freeride agents`"),
-        ("submit -- true", "start one with `freeride agents`"),
+        ("submit -- docker run image", "would escape the gate"),
+        ("submit --after t404 -- true", "no task has the id"),
+        ("submit --retries -1 -- true", "from 0 to"),
+        ("submit --time-limit 0 -- true", "above zero"),
+        ("agents --max-slowdown 1", "such as 1% or 0.01"),
+        ("agents --devices cpu:0 --sharing mps", "is for GPUs"),
+        ("run", "either a task or --resume"),
         ("submit pagerang", "give one of pagerank"),
         ("submit python train.py", "put -- before it"),
         ("submit -- no-such-program", "no such command"),
@@ -42,7 +48,7 @@ def test_mistakes_get_one_clear_line(arguments, advice):
 
 
 def test_mistakes_that_only_the_agent_can_see(agent):
-    for command in ("status", "wait", "logs", "cancel"):
+    for command in ("status", "wait", "logs", "cancel", "retry"):
         assert_one_clear_line(cli(command, "t404"), "`freeride status` lists them")
     assert_one_clear_line(cli("agents", "--devices", CORE), "already running")
     assert_one_clear_line(cli("wait", "--timeout", "0.1", cli("submit", "--", "true").stdout.strip()), "no trainer")
@@ -73,7 +79,8 @@ def test_submit_follow_wait_and_status(agent):
 
 
 @pytest.mark.parametrize(
-    "command", ["demo", "agents", "submit", "status", "wait", "logs", "cancel", "run", "run pagerank"]
+    "command",
+    ["demo", "agents", "submit", "status", "wait", "logs", "cancel", "retry", "pause", "resume", "run", "run pagerank"],
 )
 def test_help_has_an_example(command):
     result = cli(*command.split(), "--help")

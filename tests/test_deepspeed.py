@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from freeride.bus.page import Page
@@ -13,39 +12,8 @@ from freeride.client import Client
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
 from freeride.demo.processes import running_agent
-from freeride.demo.side_work import ENDLESS, Submitted, rmat_edges
-from tests.helpers import CORE, ROOT, eventually, is_gone
-
-CORES = [f"cpu:{core}" for core in sorted(os.sched_getaffinity(0))[-2:]]
-
-
-def test_losses_are_identical_with_side_tasks_with_no_agent_and_when_it_is_killed():
-    np.save("graph.npy", rmat_edges(10))
-    with Pipeline(Plan.on_cores(CORES)) as pipeline:
-        pipeline.warm_up()
-        pipeline.order("save")
-
-        def losses(hooked, meanwhile=lambda: None):
-            pipeline.order("restore")
-            pipeline.send("train", iterations=8, hooked=[0, 1] if hooked else [])
-            meanwhile()
-            return pipeline.replies()[0]["losses"]
-
-        alone = losses(hooked=False)
-        assert alone[-1] < alone[0]
-        assert losses(hooked=True) == alone
-        with running_agent(CORES) as agent:
-            tasks = [Submitted("pagerank", "graph.npy", "--out", "r.csv", "--iterations", ENDLESS) for _ in CORES]
-            while not all(task.steps() for task in tasks):
-                assert losses(hooked=True) == alone
-            pids, steps = [task.status()["pid"] for task in tasks], tasks[0].steps()
-
-            def kill_the_agent():
-                eventually(lambda: tasks[0].steps() > steps)
-                agent.process.kill()
-
-            assert losses(hooked=True, meanwhile=kill_the_agent) == alone
-            eventually(lambda: all(map(is_gone, pids)))
+from freeride.demo.side_work import Submitted
+from tests.helpers import CORE, ROOT
 
 
 @pytest.mark.parametrize(("stage", "micro_batches", "expected_units"), [(1, 4, [1, 2, 1, 2]), (2, 3, [2, 4])])

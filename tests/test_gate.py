@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.helpers import PROGRAMS, ROOT, gate_environment
+from freeride.bus import native
+from tests.helpers import PROGRAMS, ROOT, gate_environment, trainer
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +80,20 @@ def test_a_task_that_cannot_be_gated_does_not_run(run_case):
     with pytest.raises(subprocess.CalledProcessError) as failure:
         run_case("by_dlsym", STAND_IN_NO_MEMORY_OPERATIONS="1")
     assert b"--no-gate" in failure.value.stderr
+
+
+@pytest.mark.parametrize("kind", ["plain", "stream-ordered", "virtual"])
+def test_a_tasks_processes_are_held_to_one_memory_cap_and_shown_it(run_case, kind):
+    refused = 2
+    expected = [[900, 1000], 0, [300, 1000], refused, 1001, [900, 1000], 0, 10 * refused]
+    assert run_case("capped_memory", kind, FREERIDE_GATED="0") == expected
+
+
+@pytest.mark.parametrize(("kernel_s", "state"), [(0.06, "done"), (60, "failed")])
+def test_a_kernel_that_outlasts_its_bubbles_is_evicted_and_then_fails(client, driver_dir, kernel_s, state):
+    gated = [f"LD_PRELOAD={native.GATE_LIBRARY}", f"LD_LIBRARY_PATH={driver_dir}", "FREERIDE_GATED=1"]
+    program = [sys.executable, PROGRAMS / "stand_in_cases.py", "long_kernels", kernel_s]
+    with trainer(compute_s=0.05):
+        (status,) = client.wait(client.submit(["env", *gated, *program]), timeout=50)
+    assert (status["state"], status["attempts"]) == (state, 1 + (state == "failed"))
+    assert state == "done" or "one kernel ran on" in status["reason"]

@@ -22,7 +22,7 @@ CASES = ["cublas", "cudnn", "streams", "cupy_kernel", "cooperative", "copies", "
 def observed():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
         page = Page.create(Path(directory, "page"))
-        page.fields.heir = 1
+        page.fields.heirs = 1
         page.open(0, 10**12)
         runs = []
         for environment in ({}, gate_environment(page)):

@@ -1,7 +1,7 @@
 import pytest
 
-from freeride.agents import lending
-from freeride.agents.lending import BubbleSeen, DrainsMeasured, Grant, LookAgain, SetHeir, SetLead, SetLongest
+from freeride.agents.policy import lending
+from freeride.agents.policy.lending import BubbleSeen, DrainsMeasured, Grant, LookAgain, SetHeirs, SetLead, SetLongest
 
 MS, US = 10**6, 10**3
 
@@ -10,9 +10,9 @@ MS, US = 10**6, 10**3
 def policy():
     made = lending.Lending(is_core=False)
     made.handle(lending.TrainerChanged(lends=True))
-    assert made.handle(lending.TaskChanged(1, gated=True))[-1] == SetHeir(1)
+    assert made.handle(lending.TaskAdded(1, gated=True))[-1] == SetHeirs((1,))
     first = made.handle(BubbleSeen(1, 0, 40 * MS, MS))
-    assert first == [SetLongest(40 * MS), Grant(1, 1, 0), LookAgain(45 * MS)]
+    assert first == [SetLongest(40 * MS), Grant(1, 0), LookAgain(45 * MS)]
     return made
 
 
@@ -21,12 +21,12 @@ def test_a_forecast_bubble_needs_no_grant(policy):
 
 
 def test_an_overdue_wait_is_lent_in_leases_that_grow(policy):
-    assert policy.handle(BubbleSeen(1, 0, 40 * MS, 48 * MS)) == [Grant(1, 1, 60 * MS), LookAgain(54 * MS)]
-    assert policy.handle(BubbleSeen(1, 0, 40 * MS, 9000 * MS))[0] == Grant(1, 1, 9100 * MS)
+    assert policy.handle(BubbleSeen(1, 0, 40 * MS, 48 * MS)) == [Grant(1, 60 * MS), LookAgain(54 * MS)]
+    assert policy.handle(BubbleSeen(1, 0, 40 * MS, 9000 * MS))[0] == Grant(1, 9100 * MS)
 
 
 def test_a_dead_trainers_bubble_is_not_lent_again(policy):
-    assert policy.handle(lending.TrainerChanged(lends=False)) == [SetHeir(0)]
+    assert policy.handle(lending.TrainerChanged(lends=False)) == [SetHeirs(())]
     assert policy.handle(BubbleSeen(1, 0, 40 * MS, 500 * MS)) == []
 
 
@@ -41,4 +41,14 @@ def test_a_dead_trainers_bubble_is_not_lent_again(policy):
     ],
 )
 def test_the_lead_follows_the_drains(policy, drains_us, lead_us):
-    assert policy.handle(DrainsMeasured(tuple(us * US for us in drains_us))) == [SetLead(1, lead_us * US)]
+    assert policy.handle(DrainsMeasured(1, tuple(us * US for us in drains_us))) == [SetLead(1, lead_us * US)]
+
+
+def test_heirs_take_turns_within_a_priority_and_one_that_leaves_goes_first(policy):
+    assert policy.handle(lending.TaskAdded(2))[1:] == [SetHeirs((1, 2))]
+    assert policy.handle(lending.TimeUsed({1: 10 * MS})) == []
+    assert policy.handle(lending.TimeUsed({1: 9000 * MS})) == [SetHeirs((2, 1))]
+    assert policy.handle(lending.TimeUsed({2: 600 * MS})) == [SetHeirs((1, 2))]  # it could not save up nine seconds
+    assert policy.handle(lending.TaskAdded(3, priority=1))[1:] == [SetHeirs((3, 1, 2))]
+    assert policy.handle(lending.TimeUsed({3: 9000 * MS})) == []
+    assert policy.handle(lending.TaskLeaving(2)) == [SetHeirs((2, 3, 1))]

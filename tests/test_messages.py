@@ -13,7 +13,7 @@ from freeride.errors import ProtocolError
     "message",
     [
         messages.BubbleOpened("cpu:0", 3, 10**15, 0),
-        messages.Submit("é", [b"ls", b"\xff"], b"/", {b"A": b"b"}, False, device="cpu:1", gpu_memory_bytes=2**33),
+        messages.Check("cpu:1", 2**33, None),
         messages.Wait(["a", "b"], 5),
         messages.Status(None),
     ],
@@ -29,11 +29,11 @@ def test_the_trainers_encoder_gives_the_same_bytes():
 @pytest.mark.parametrize(
     ("wire", "complaint"),
     [
-        ([2, "Status", None], "different versions"),
-        ([1, "Reboot"], "unreadable"),
-        ([1, "Cancel"], "unreadable"),
-        ([1, "Wait", ["a", 5], 1], "Wait.task_ids"),
-        ([1, "BubbleOpened", "cpu:0", True, 0, 0], "BubbleOpened.epoch"),
+        ([1, "Status", None], "different versions"),
+        ([messages.VERSION, "Reboot"], "unreadable"),
+        ([messages.VERSION, "Cancel"], "unreadable"),
+        ([messages.VERSION, "Wait", ["a", 5], 1], "Wait.task_ids"),
+        ([messages.VERSION, "BubbleOpened", "cpu:0", True, 0, 0], "BubbleOpened.epoch"),
     ],
 )
 def test_bad_messages_are_named(wire, complaint):
@@ -41,7 +41,7 @@ def test_bad_messages_are_named(wire, complaint):
         messages.decode(msgpack.packb(wire))
 
 
-@given(st.binary(max_size=40) | st.binary(max_size=20).map(lambda tail: b"\x93\x01\xa6Status" + tail))
+@given(st.binary(max_size=40) | st.binary(max_size=20).map(lambda tail: b"\x93\x02\xa6Status" + tail))
 def test_any_bytes_give_a_message_or_a_protocol_error(data):
     with contextlib.suppress(ProtocolError):
         assert isinstance(messages.decode(data), messages.Message)

@@ -9,6 +9,7 @@ from freeride.bus.page import Page, Role
 from freeride.errors import ProtocolError
 
 SECOND_NS = 10**9
+ACTIONS = ["open", "close", "grant", "revoke", "heirs", "lend", "pass on", "freeze", "thaw"]
 
 
 def test_the_heir_owns_a_bubble_from_its_first_instant(page):
@@ -52,9 +53,12 @@ def test_a_step_waits_for_a_lease_that_it_fits_or_else_the_longest(page):
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.tuples(st.sampled_from(["open", "close", "grant", "revoke"]), st.integers(0, 3), st.integers(0, 9))))
+@given(st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 3), st.integers(0, 9))))
 def test_nobody_owns_a_closed_device_or_takes_anothers_lease(page, actions):
     page.close()
+    page.fields.heirs, page.fields.longest_ns = 1, 10 * SECOND_NS
+    for owner in range(1, native.SLOTS + 1):
+        page.clear_slot(owner)
     for action, age, owner in actions:
         epoch, before = max(0, page.epoch - age), page.owner
         if action == "open":
@@ -65,8 +69,17 @@ def test_nobody_owns_a_closed_device_or_takes_anothers_lease(page, actions):
         elif action == "grant":
             page.grant(epoch, owner, time.monotonic_ns() + SECOND_NS)
             assert before in (native.NOBODY, page.owner)
-        else:
+        elif action == "revoke":
             page.revoke(epoch << 32 | owner)
+        elif action == "heirs":
+            page.fields.heirs = (page.fields.heirs << 4 | owner) & 0xFFFF
+        elif action == "lend":
+            page.lend(epoch, age % 2 * (time.monotonic_ns() + SECOND_NS))
+        elif action == "pass on":
+            page.await_lease(1 + owner % native.SLOTS, 2 * SECOND_NS, True, 0)
+        else:
+            page.freeze(1 + owner % native.SLOTS, action == "freeze")
+        assert page.owner == native.NOBODY or not page.slot(page.owner).frozen
         assert page.epoch % 2 or page.owner == native.NOBODY
         assert page.owner <= native.SLOTS
 

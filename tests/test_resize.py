@@ -1,13 +1,14 @@
+import io
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from freeride import FreeRideError
 from freeride.tasks.files import images
-from freeride.tasks.resize import resamplers
+from freeride.tasks.resize import nvjpeg, resamplers
 from tests.helpers import BACKENDS, run_alone, shared_file
 
 FILTERS = list(resamplers.FILTERS)
@@ -146,3 +147,53 @@ def test_refusals_change_nothing(options, complaint):
     with pytest.raises(FreeRideError, match=complaint):
         run_alone("resize", "in", "--out", "out", "--size", "4x4", *options)
     assert [pixels_of(path).shape for path in Path().rglob("*.png")] == [(9, 9)] * 2
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_the_gpus_turning_is_pillows(orientation):
+    save(noise("RGB", 70, 64), "turned.jpg", exif=turned(orientation))
+    jpeg, expected = nvjpeg.read_if_plain(Path("in/turned.jpg")), images.load(Path("in/turned.jpg"))
+    assert jpeg.size == expected.size
+    np.testing.assert_array_equal(nvjpeg.upright(pixels_of("in/turned.jpg"), jpeg.orientation), expected)
+
+
+def test_only_plain_whole_jpegs_go_to_nvjpeg():
+    image = noise("RGB", 200, 200)
+    for name in ("plain.jpg", "cut.jpg", "other.png"):
+        save(image, name)
+    os.truncate("in/cut.jpg", 2000)
+    save(image, "progressive.jpg", progressive=True)
+    save(image, "not-ycbcr.jpg", keep_rgb=True)
+    save(image.convert("CMYK"), "cmyk.jpg")
+    assert [path.name for path in Path("in").iterdir() if nvjpeg.read_if_plain(path)] == ["plain.jpg"]
+
+
+def test_a_colour_profile_is_put_into_nvjpegs_output():
+    noise("RGB", 8, 8).save(bare := io.BytesIO(), "JPEG")
+    profile = bytes(range(256)) * 600
+    assert Image.open(io.BytesIO(nvjpeg.with_profile(bare.getvalue(), profile))).info["icc_profile"] == profile
+
+
+@pytest.mark.gpu
+def test_nvjpeg_gives_what_pillow_gives():
+    pytest.importorskip("nvidia.nvimgcodec")
+    assert nvjpeg.Codec.find(90).decodes
+    for number in range(24):
+        options = {"exif": turned(1 + number % 8), "subsampling": number % 3, "icc_profile": b"profile"}
+        save(noise("RGB", 403 + number, 301), f"{number}.jpg", **options)
+    Image.new("RGBA", (40, 20), (255, 0, 0, 200)).save("logo.png")
+    run_alone("resize", "in", "--out", "out", "--size=301x203", "--format=png", backend="cuda")
+    for backend in ("cpu", "cuda"):
+        run_alone("resize", "in", "--out", backend, "--size=301x203", "--watermark=logo.png", backend=backend)
+    for number in range(24):
+        expected = ImageOps.exif_transpose(Image.open(f"in/{number}.jpg")).resize((301, 203))
+        np.testing.assert_allclose(pixels_of(f"out/{number}.png"), expected, atol=2, err_msg=str(number))
+        difference = np.abs(pixels_of(f"cuda/{number}.jpg") - pixels_of(f"cpu/{number}.jpg"))
+        assert max(difference.mean(), difference[-20:, -40:].mean()) < 5  # two lossy encoders
+        assert Image.open(f"cuda/{number}.jpg").info["icc_profile"] == b"profile"

@@ -1,1 +1,1 @@
-"""The node's agent. `scheduler` and `lending` are pure policy; the rest is the shell that carries it out."""
+"""The node's agent. `policy` decides, with no I/O; the rest is the shell that carries it out."""

@@ -1,74 +1,153 @@
-"""The agent of one device: it feeds the lending policy, and writes what that decides into the page."""
+"""The agent of one device: it feeds that device's policies, and writes what they decide into the page."""
 
 import asyncio
 from time import monotonic_ns
 
-from freeride.agents import lending
-from freeride.agents.scheduler import Trainer
+from freeride.agents.policy import lending
+from freeride.agents.policy.budget import Budget
+from freeride.agents.policy.model import Trainer
+from freeride.bus import native
 from freeride.bus.devices import core_of
-from freeride.bus.messages import BubbleOpened
-from freeride.bus.native import NOBODY
-from freeride.bus.page import Page, Role
+from freeride.bus.page import Bubble, Page, Role
 from freeride.bus.paths import Paths
 
-# The page has room for several tasks; the scheduler places one.
-OWNER = 1
+SUPPLY_WINDOW_NS = 10_000_000_000
+FREE_DEVICE_LEASE_NS = 600_000_000_000
 
 
 class DeviceAgent:
-    def __init__(self, paths: Paths, device: str) -> None:
+    def __init__(self, paths: Paths, device: str, max_slowdown: float | None) -> None:
         self.id = device
         self.page = Page.create(paths.page(device))
         self.trainer = Trainer.ABSENT
+        self.budget = Budget(max_slowdown) if max_slowdown else None
+        self.bubble_share = 0.0
+        self.page.fields.lent_ppm = self.budget.lent_ppm if self.budget else 0
         self._policy = lending.Lending(is_core=core_of(device) is not None)
         self._timer: asyncio.TimerHandle | None = None
-        self._drain_count = 0
+        # By owner, as last read.
+        self._drain_counts: dict[int, int] = {}
+        self._granted_ns: dict[int, int] = {}
+        self._iteration_count = self._trainer_pid = self._bubble_total_ns = 0
+        self._polled_ns = monotonic_ns()
+        self._stands_in = False
 
-    def on_bubble(self, event: BubbleOpened) -> None:
+    def on_bubble(self, bubble: Bubble) -> None:
         # Late news still teaches the forecasts, and the page refuses a grant for a bubble that is over.
-        self._handle(lending.BubbleSeen(event.epoch, event.open_ns, event.forecast_ns, monotonic_ns()))
+        self._book_time()
+        self._handle(lending.BubbleSeen(bubble.epoch, bubble.open_ns, bubble.forecast_ns, monotonic_ns()))
 
-    def set_task(self, owner: int, gated: bool = False) -> None:
-        self._handle(lending.TaskChanged(owner, gated))
+    def add_task(self, owner: int, gated: bool, priority: int) -> None:
+        self._drain_counts[owner] = self._granted_ns[owner] = 0
+        self._handle(lending.TaskAdded(owner, gated, priority))
         self._look_at_page()
+
+    def remove_task(self, owner: int) -> None:
+        del self._drain_counts[owner], self._granted_ns[owner]
+        self._handle(lending.TaskRemoved(owner))
+        if not self._granted_ns:
+            self._stand_down()
+        self._look_at_page()
+
+    def let_leave(self, owner: int) -> None:
+        """Sees to it that the task gets some time in which to save its work, with or without a trainer."""
+        self._handle(lending.TaskLeaving(owner))
+        if self.trainer is Trainer.ABSENT and core_of(self.id) is None:
+            self._stand_in()
+        elif (self.trainer is not Trainer.LENDING) != self.page.slot(owner).released:
+            self.page.slot(owner).released = self.trainer is not Trainer.LENDING
+            self.page.ring(owner)
+        self._look_at_page()
+
+    def _stand_in(self) -> None:
+        """Only an open bubble lets GPU work through the gate, so the agent offers the free GPU itself."""
+        if not self._stands_in and self.page.claim(Role.TRAINER):
+            self._stands_in = True
+            self.page.close()
+            self.page.rest(0)
+            self._handle(lending.TrainerChanged(lends=True))
+            self.page.open(self.page.epoch, FREE_DEVICE_LEASE_NS)
+            self.page.announce()
+
+    def _stand_down(self) -> None:
+        if self._stands_in:
+            self._stands_in = False
+            self.page.close()
+            self._handle(lending.TrainerChanged(lends=False))
+            self.page.give_up(Role.TRAINER)
 
     def poll(self) -> None:
         """Catches up with the page, which also makes up for any lost message."""
         trainer = self._find_trainer()
         if trainer is not self.trainer:
+            self._stand_down()
             self.trainer = trainer
             self._handle(lending.TrainerChanged(trainer is Trainer.LENDING))
-        if (count := self.page.slot(OWNER).drain_count) != self._drain_count:
-            self._drain_count = count
-            drains = self.page.last_drains(OWNER, lending.RECENT_DRAINS)
-            lengths_ns = (drain.idle_ns - min(drain.lease_end_ns, drain.closed_ns) for drain in drains)
-            self._handle(lending.DrainsMeasured(tuple(lengths_ns)))
-        if trainer is Trainer.LENDING:
+        for owner, seen in self._drain_counts.items():
+            if (count := self.page.slot(owner).drain_count) != seen:
+                self._drain_counts[owner] = count
+                drains = self.page.last_drains(owner, lending.RECENT_DRAINS)
+                lengths_ns = (drain.idle_ns - min(drain.lease_end_ns, drain.closed_ns) for drain in drains)
+                self._handle(lending.DrainsMeasured(owner, tuple(lengths_ns)))
+        self._book_time()
+        self._keep_to_the_budget()
+        self._measure_supply()
+        if trainer is Trainer.LENDING or self._stands_in:
             self._look_at_page()
 
     def _find_trainer(self) -> Trainer:
-        if not self.page.is_claimed_by_another(Role.TRAINER):
-            return Trainer.ABSENT
-        return Trainer.SEVERAL if self.page.is_claimed_by_another(Role.RIVAL) else Trainer.LENDING
+        is_held = self.page.is_claimed_by_another
+        # In this order, since a trainer that detaches takes the second lock before it drops the first.
+        lends, has_rival = is_held(Role.TRAINER), is_held(Role.RIVAL)
+        if not lends:
+            return Trainer.DETACHED if has_rival or is_held(Role.FORMER) else Trainer.ABSENT
+        earlier_pid, self._trainer_pid = self._trainer_pid, self.page.fields.trainer_pid
+        if earlier_pid not in (0, self._trainer_pid) and self.trainer is Trainer.LENDING and not is_held(Role.FORMER):
+            return Trainer.ABSENT  # it was replaced between two looks
+        return Trainer.SEVERAL if has_rival else Trainer.LENDING
+
+    def _book_time(self) -> None:
+        if len(self._granted_ns) < 2:
+            return
+        spent_ns = {}
+        for owner, earlier_ns in self._granted_ns.items():
+            slot = self.page.slot(owner)
+            self._granted_ns[owner] = granted_ns = slot.granted_ns
+            spent_ns[owner] = 0 if slot.host == native.HOST_FREE else granted_ns - earlier_ns
+        self._handle(lending.TimeUsed(spent_ns))
+
+    def _keep_to_the_budget(self) -> None:
+        fields = self.page.fields
+        first, self._iteration_count = self._iteration_count, fields.iteration_count
+        if self.budget and self._granted_ns and not fields.paused:
+            for iteration in self.page.iterations_between(first, self._iteration_count):
+                self.budget.add(iteration)
+            fields.lent_ppm = self.budget.lent_ppm
+
+    def _measure_supply(self) -> None:
+        now_ns, total_ns = monotonic_ns(), self.page.fields.bubble_total_ns
+        kept = max(0.0, 1 - (now_ns - self._polled_ns) / SUPPLY_WINDOW_NS)
+        self.bubble_share = min(1.0, self.bubble_share * kept + (total_ns - self._bubble_total_ns) / SUPPLY_WINDOW_NS)
+        self._polled_ns, self._bubble_total_ns = now_ns, total_ns
 
     def _look_at_page(self) -> None:
         if bubble := self.page.open_bubble():
-            self._handle(lending.BubbleSeen(bubble.epoch, bubble.open_ns, bubble.forecast_ns, monotonic_ns()))
+            self.on_bubble(bubble)
 
     def _handle(self, event: lending.Event) -> None:
         page = self.page
         for command in self._policy.handle(event):
             match command:
-                case lending.SetHeir(owner):
-                    page.fields.heir = owner
-                    if (word := page.fields.word) & 0xFFFFFFFF not in (owner, NOBODY):
+                case lending.SetHeirs(owners):
+                    page.fields.heirs = sum(owner << place * native.HEIR_BITS for place, owner in enumerate(owners))
+                    if (word := page.fields.word) & 0xFFFFFFFF not in owners:
                         page.revoke(word)
                 case lending.SetLead(owner, lead_ns):
                     page.slot(owner).lead_ns = lead_ns
                 case lending.SetLongest(forecast_ns):
                     page.fields.longest_ns = forecast_ns
-                case lending.Grant(epoch, owner, until_ns):
-                    page.grant(epoch, owner, until_ns)
+                case lending.Grant(epoch, until_ns):
+                    page.lend(epoch, until_ns)
                 case lending.LookAgain(at_ns):
                     if self._timer:
                         self._timer.cancel()

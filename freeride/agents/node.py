@@ -1,34 +1,58 @@
 """The node's shell: it feeds the scheduler and carries out its commands."""
 
 import asyncio
+import contextlib
+import dataclasses
 import logging
-from typing import Any
+from time import monotonic_ns
 
-import psutil
-
-from freeride.agents import scheduler
 from freeride.agents.device import DeviceAgent
+from freeride.agents.gpu_watch import GpuWatch
+from freeride.agents.keeper import Keeper
+from freeride.agents.options import Options
+from freeride.agents.policy import conduct, scheduler
+from freeride.agents.policy.memory import headroom_bytes
+from freeride.agents.policy.model import Device, DeviceView, Task, Trainer
 from freeride.agents.process import TaskProcess
-from freeride.bus import devices, messages
+from freeride.agents.sharing import Sharing
+from freeride.bus import devices, host_memory, messages, switch
 from freeride.bus.paths import Paths
-from freeride.errors import ProtocolError
+from freeride.errors import FreeRideError, ProtocolError
+from freeride.store.queue import Claim, Store, UnknownTask
+from freeride.store.records import Memory, Record, State
 
 POLL_INTERVAL_S = 0.25
+SCAN_INTERVAL_S = 1.0
+SAVE_PROGRESS_EVERY_S = 30.0
 
 log = logging.getLogger("freeride")
 
 
 class Node:
-    def __init__(self, paths: Paths, device_ids: list[str], group: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, paths: Paths, device_ids: list[str], options: Options, sharing: Sharing, group: asyncio.TaskGroup
+    ) -> None:
         self.paths = paths
-        self.agents = {device: DeviceAgent(paths, device) for device in device_ids}
+        self.sharing = sharing
+        self.keeper = Keeper(Store(paths.state))
+        self.host = host_memory.Gauge()
+        self.agents = {device: DeviceAgent(paths, device, options.max_slowdown) for device in device_ids}
+        gpus = [device for device in device_ids if devices.core_of(device) is None]
+        totals = {gpu: memory.total_bytes for gpu in gpus if (memory := devices.gpu_memory(gpu))}
+        self.watches = {gpu: GpuWatch(self.agents[gpu], size, options.reserve_bytes) for gpu, size in totals.items()}
         self.scheduler = scheduler.Scheduler(
-            [scheduler.Device(device, *_gpu_memory(device)) for device in device_ids], psutil.virtual_memory().total
+            [Device(each, totals.get(each)) for each in device_ids], options.max_slowdown
         )
+        self._host_reserve_bytes = 0 if gpus else options.reserve_bytes
         self._group = group
         self._processes: dict[str, TaskProcess] = {}
-        self._task_ended = asyncio.Event()
-        self._warned_of_bad_events = False
+        self._changed = asyncio.Event()
+        self._warned: set[str] = set()
+
+    def _warn_once(self, topic: str, error: object) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s: %s", topic, error)
 
     def on_event(self, data: bytes) -> None:
         try:
@@ -36,65 +60,145 @@ class Node:
             if not isinstance(event, messages.BubbleOpened) or event.device not in self.agents:
                 raise ProtocolError("not a bubble of a device served here")
         except ProtocolError as error:
-            if not self._warned_of_bad_events:
-                self._warned_of_bad_events = True
-                log.warning("ignoring a bad bubble event, and any more like it: %s", error)
+            self._warn_once("ignoring a bad bubble event, and any more like it", error)
             return
         agent = self.agents[event.device]
-        agent.on_bubble(event)
-        if agent.trainer is scheduler.Trainer.ABSENT:
+        if (bubble := agent.page.bubble_of(event.epoch)) is None:
+            return  # the page holds the truth
+        agent.on_bubble(bubble)
+        if agent.trainer in (Trainer.ABSENT, Trainer.DETACHED):
             self.poll()
 
     async def keep_polling(self) -> None:
         while True:
+            for gpu, watch in self.watches.items():
+                tasks = self.scheduler.devices[gpu].tasks
+                if tasks or self.agents[gpu].trainer is not Trainer.ABSENT:
+                    reading = await asyncio.to_thread(watch.read, [self._processes[task.id] for task in tasks])
+                    if reading:
+                        watch.learn(reading)
             self.poll()
             await asyncio.sleep(POLL_INTERVAL_S)
 
-    def poll(self) -> None:
-        may_place = False
-        for agent in self.agents.values():
-            agent.poll()
-            device = self.scheduler.devices[agent.id]
-            if device.trainer is not agent.trainer:
-                log.info("%s: trainer %s", agent.id, agent.trainer.name.lower())
-                self.handle(scheduler.TrainerSeen(agent.id, agent.trainer))
-            may_place |= device.task is None and device.trainer is scheduler.Trainer.LENDING
-        for process in self._processes.values():
-            self.handle(process.progress())
-        if may_place and self.scheduler.queue:
-            self.handle(self._look_at_memory())
+    async def keep_scanning(self) -> None:
+        while True:
+            await asyncio.sleep(SCAN_INTERVAL_S)
+            for process in self._processes.values():
+                process.wake_supervisor()
+            await self.scan()
 
-    def _look_at_memory(self) -> scheduler.MemorySeen:
-        free_bytes = {device: memory[1] for device in self.agents if (memory := _gpu_memory(device))}
-        return scheduler.MemorySeen(psutil.virtual_memory().available, free_bytes)
+    async def scan(self) -> None:
+        try:
+            loaded, cancelled = await self.keeper.do(self.keeper.scan)
+        except OSError as error:
+            self._warn_once("cannot read the queue", error)
+            return
+        self.handle(loaded)
+        for task_id in cancelled:
+            self.handle(scheduler.CancelRequested(task_id))
+
+    def poll(self) -> None:
+        usages = {task_id: process.usage() for task_id, process in self._processes.items()}
+        host = self.host.read()
+        host_room_bytes = host.available_bytes + sum(usage.used_bytes[Memory.HOST] for usage in usages.values())
+        host_room_bytes -= headroom_bytes(Memory.HOST, host.total_bytes) + self._host_reserve_bytes
+        views = {device: self._view(agent) for device, agent in self.agents.items()}
+        self.handle(scheduler.Observed(monotonic_ns(), host_room_bytes, views, usages, switch.read(self.paths)))
+
+    def _view(self, agent: DeviceAgent) -> DeviceView:
+        earlier, watch = agent.trainer, self.watches.get(agent.id)
+        agent.poll()
+        if agent.trainer is not earlier:
+            log.info("%s: trainer %s", agent.id, agent.trainer.name.lower())
+            if watch and Trainer.ABSENT in (earlier, agent.trainer):
+                watch.forget_the_trainer()
+        room_bytes, is_learned = (watch.room_bytes, watch.trainer_memory.is_learned) if watch else (None, True)
+        return DeviceView(agent.trainer, room_bytes, is_learned, agent.bubble_share, agent.page.fields.longest_ns)
 
     def handle(self, event: scheduler.Event) -> None:
         for command in self.scheduler.handle(event):
             task = command.task
             match command:
                 case scheduler.Start():
-                    assert task.device is not None
-                    log.info("task %s starts on %s", task.id, task.device)
-                    process = self._processes[task.id] = TaskProcess(task, self.agents[task.device], self.paths)
-                    self._group.create_task(self._run(process))
-                case scheduler.Terminate():
-                    self._processes[task.id].terminate()
-                case scheduler.AnnounceEnd():
-                    log.info("task %s: %s", task.id, task.state)
-                    self._task_ended.set()
-                    self._task_ended = asyncio.Event()
+                    agent = self.agents[task.placed.device.id]
+                    self._processes[task.id] = TaskProcess(task, agent, self.paths, self.sharing)
+                    self._group.create_task(self._run(task))
+                case scheduler.End(haste=haste):
+                    self._processes[task.id].end(haste)
+                case scheduler.Abandon(reason=reason):
+                    self._group.create_task(self._abandon(task, reason))
+        paused = self.scheduler.switch is not switch.Switch.ON
+        for process in self._processes.values():
+            process.apply(paused=paused)
+        for device in self.scheduler.devices.values():
+            self.agents[device.id].page.fields.paused = paused and not any(t.placed.leaving for t in device.tasks)
+        if not isinstance(event, scheduler.Observed):
+            self._changed.set()
+            self._changed = asyncio.Event()
 
-    async def _run(self, process: TaskProcess) -> None:
-        exited = await process.run()
-        self.handle(process.progress())
-        del self._processes[exited.task_id]
-        self.handle(exited)
+    async def _abandon(self, task: Task, reason: str) -> None:
+        while task.record.state is State.QUEUED and task.run is None and not self.scheduler.is_stopping:
+            with contextlib.suppress(OSError, FreeRideError):
+                self.handle(await self.keeper.do(self.keeper.abandon, task.id, reason))
+                return
+            await asyncio.sleep(SCAN_INTERVAL_S)
+
+    async def _run(self, task: Task) -> None:
+        claim = await self._begin(task)
+        if isinstance(claim, Record):
+            self._vacate(claim)
+            return
+        self.handle(scheduler.Begun(claim.record))
+        log.info("task %s starts on %s", task.id, claim.record.device)
+        record = await self._outcome(task, claim)
+        log.info("task %s: %s%s", task.id, record.state, f" ({record.reason!r})" if record.reason else "")
+        is_stored = await self._try_to_finish(claim, record)
+        self._vacate(record)
+        while not is_stored:  # the claim stays held meanwhile, so nobody runs the task again
+            await asyncio.sleep(SCAN_INTERVAL_S)
+            is_stored = await self._try_to_finish(claim, record)
+
+    async def _begin(self, task: Task) -> Claim | Record:
+        device = task.placed.device
+        try:
+            return await self.keeper.do(
+                self.keeper.begin, task.id, device.id, device.is_gpu and task.record.request.gate
+            )
+        except UnknownTask:
+            return task.record.moved_to(State.CANCELLED, reason="its folder was removed")
+        except (OSError, FreeRideError) as error:
+            return dataclasses.replace(task.record, reason=f"cannot store its start: {error}")
+
+    async def _outcome(self, task: Task, claim: Claim) -> Record:
+        process = self._processes[task.id]
+        saving = asyncio.create_task(self._keep_saving(task, claim))
+        try:
+            exit_code, failure = await process.run(claim)
+        except (OSError, ValueError, FreeRideError) as error:
+            exit_code, failure = conduct.COULD_NOT_START, f"could not start: {error}"
+        finally:
+            saving.cancel()
+        conduct.observe(task, process.usage())
+        return conduct.outcome(task, exit_code, failure)
+
+    async def _keep_saving(self, task: Task, claim: Claim) -> None:
+        while True:
+            await asyncio.sleep(SAVE_PROGRESS_EVERY_S)
+            with contextlib.suppress(OSError):
+                await self.keeper.do(claim.save, conduct.progress(task))
+
+    async def _try_to_finish(self, claim: Claim, record: Record) -> bool:
+        try:
+            await self.keeper.do(self.keeper.finish, claim, record)
+        except OSError as error:
+            self._warn_once("cannot write to the queue, and will keep trying", error)
+            return not claim.directory.exists()
+        return True
+
+    def _vacate(self, record: Record) -> None:
+        del self._processes[record.id]
+        self.handle(scheduler.Vacated(record))
         self.poll()
 
-    async def until_ended(self, tasks: list[scheduler.Task]) -> None:
-        while not all(task.has_ended for task in tasks):
-            await self._task_ended.wait()
-
-
-def _gpu_memory(device: str) -> tuple[Any, ...]:
-    return (devices.core_of(device) is None and devices.gpu_memory(device)) or ()
+    async def until_changed(self) -> None:
+        await self._changed.wait()

@@ -2,55 +2,103 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
-from pathlib import Path
+from time import monotonic
 
-from freeride.agents.device import OWNER, DeviceAgent
-from freeride.agents.scheduler import Exited, ProgressSeen, Task, Trainer
-from freeride.bus import native
+from freeride.agents.device import DeviceAgent
+from freeride.agents.policy.model import Haste, Task, Usage
+from freeride.agents.sharing import Sharing
+from freeride.bus import leftovers, native
 from freeride.bus import task_environment as variables
 from freeride.bus.devices import core_of
 from freeride.bus.page import OWNER_VARIABLE, PAGE_VARIABLE
-from freeride.bus.paths import Paths, make_private
+from freeride.bus.paths import Paths
+from freeride.store import logs, runs
+from freeride.store.queue import Claim
+from freeride.store.records import Memory
 
-GRACE_S = 5.0
-MAX_REASON_LENGTH = 300
+GRACE_S = {Haste.GRACE: 5.0, Haste.STOP: 0.25, Haste.NOW: 0.0}
+# A task that is in the middle of a checkpoint gets up to this much more.
+SAVING_S = 60.0
 GPU_TASK_THREADS = 4
-
-
-def log_path(paths: Paths, task_id: str) -> Path:
-    return paths.task_dir(task_id) / "log"
+# Until NVML gives the true figure. A context takes 520 MiB on an H200, and less on smaller GPUs.
+CONTEXT_BYTES = 600 * 2**20
+_LOOK_EVERY_S = 0.05
 
 
 class TaskProcess:
-    def __init__(self, task: Task, device: DeviceAgent, paths: Paths) -> None:
+    def __init__(self, task: Task, device: DeviceAgent, paths: Paths, sharing: Sharing) -> None:
+        self._supervisor: asyncio.subprocess.Process | None = None
+        self.nvml_bytes: int | None = None
         self._task = task
+        self._owner = task.placed.owner
         self._device = device
         self._paths = paths
-        self._directory = paths.task_dir(task.id)
+        self._sharing = sharing
         self._pid: int | None = None
+        self._haste = Haste.GRACE
+        self._kill_at_s = math.inf
         self._end_requested = asyncio.Event()
-        device.page.clear_slot(OWNER)
-        self._slot = device.page.slot(OWNER)
-        self._slot.host = native.HOST_FREE if task.request.iterative else native.HOST_HELD
+        device.page.clear_slot(self._owner)
+        self.slot = device.page.slot(self._owner)
+        self.slot.host = native.HOST_FREE if task.record.request.iterative else native.HOST_HELD
+        self.slot.gpu_unseen_bytes = CONTEXT_BYTES
 
-    def progress(self) -> ProgressSeen:
-        slot = self._slot
-        uses_device = self._pid is not None and slot.host != native.HOST_FREE
-        return ProgressSeen(self._task.id, self._pid, uses_device, slot.steps, slot.total or None)
+    @property
+    def supervisor_pid(self) -> int | None:
+        return self._supervisor.pid if self._supervisor else None
 
-    def terminate(self) -> None:
+    def wake_supervisor(self) -> None:
+        """Should someone have stopped it, its task would be left unwatched."""
+        if self._supervisor and self._supervisor.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                self._supervisor.send_signal(signal.SIGCONT)
+
+    def counted_gpu_bytes(self) -> dict[int, int]:
+        """What the preloaded library has let through, by pid."""
+        return {user.pid: user.bytes for user in self.slot.gpu_users if user.pid}
+
+    def usage(self) -> Usage:
+        slot = self.slot
+        used_bytes = {Memory.HOST: slot.host_bytes}
+        if core_of(self._device.id) is None:
+            counted = self.counted_gpu_bytes()
+            used_bytes[Memory.GPU] = max(
+                sum(counted.values()) + len(counted) * slot.gpu_unseen_bytes, self.nvml_bytes or 0
+            )
+        granted_ns = slot.granted_ns  # read first: a step that ends meanwhile must not look overdue
+        return Usage(
+            pid=self._pid,
+            uses_device=self._pid is not None and slot.host != native.HOST_FREE,
+            steps=slot.steps,
+            total=slot.total or None,
+            granted_ns=granted_ns,
+            gpu_overrun_ns=slot.overrun_ns,
+            step_is_overdue=0 < slot.step_due_ns < granted_ns,
+            used_bytes=used_bytes,
+            refused_bytes={Memory.HOST: slot.host_refused_bytes, Memory.GPU: slot.gpu_refused_bytes},
+        )
+
+    def apply(self, *, paused: bool) -> None:
+        """Writes the scheduler's limits into the slot."""
+        run = self._task.placed
+        self.slot.host_limit_bytes = run.limit_bytes.get(Memory.HOST, 0)
+        self.slot.gpu_limit_bytes = run.limit_bytes.get(Memory.GPU, self._task.declared_bytes(Memory.GPU))
+        self._device.page.freeze(self._owner, run.leaving.haste > Haste.GRACE if run.leaving else paused)
+
+    def end(self, haste: Haste) -> None:
+        self._haste = haste
+        self._kill_at_s = min(self._kill_at_s, monotonic() + GRACE_S[haste])
         self._end_requested.set()
 
-    async def run(self) -> Exited:
-        """Returns once every process of the task is gone. If cancelled, it kills them first."""
-        try:
-            supervisor = await self._spawn()
-        except (OSError, ValueError) as error:
-            return Exited(self._task.id, None, f"could not start: {error}")
+    async def run(self, claim: Claim) -> tuple[int | None, str | None]:
+        """Returns the exit code and the failure, once every process of the task is gone."""
+        supervisor = await self._spawn(claim, await asyncio.to_thread(self._environment, claim))
         assert supervisor.stdin and supervisor.stdout
-        self._device.set_task(OWNER, self._task.gated)
+        self._supervisor = supervisor
+        self._device.add_task(self._owner, claim.record.gated, self._task.priority)
         ending = asyncio.create_task(self._end_on_request(supervisor.stdin))
         exit_code = None
         try:
@@ -58,81 +106,58 @@ class TaskProcess:
             exit_code = await _read_number(supervisor.stdout)
         finally:
             ending.cancel()
-            self._device.set_task(native.NOBODY)
+            self._device.remove_task(self._owner)
             supervisor.stdin.close()
-            if await supervisor.wait() < 0 and self._pid:  # killed itself, it left the task's children behind
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._pid, signal.SIGKILL)
-        return Exited(self._task.id, exit_code, self._failure(exit_code))
+            await supervisor.wait()
+            if exit_code is None:
+                await asyncio.to_thread(leftovers.end, claim.record.run)
+        return exit_code, await asyncio.to_thread(runs.failure, claim, exit_code)
 
     async def _end_on_request(self, requests: asyncio.StreamWriter) -> None:
         await self._end_requested.wait()
-        if self._device.trainer is Trainer.ABSENT:  # no bubble will come in which to handle the signal
-            self._slot.released = 1
-            self._device.page.ring(OWNER)
-        if not requests.is_closing():
-            requests.write(b"T")
-        await asyncio.sleep(GRACE_S)
-        requests.close()
+        if self._haste is Haste.GRACE and not requests.is_closing():
+            # A function's loader workers must live until it has saved its state.
+            requests.write(b"t" if self._task.record.request.iterative else b"T")
+        while monotonic() < self._kill_at_s + SAVING_S * (self._haste is Haste.GRACE and self.slot.saving):
+            if self._haste is Haste.GRACE:
+                self._device.let_leave(self._owner)
+            await asyncio.sleep(_LOOK_EVERY_S)
+        with contextlib.suppress(OSError):
+            requests.close()
 
-    async def _spawn(self) -> asyncio.subprocess.Process:
-        request, core = self._task.request, core_of(self._device.id)
-        if not os.path.isdir(request.cwd):
-            raise ValueError(f"its directory, {os.fsdecode(request.cwd)}, is gone")
-        make_private(self._directory)
-        make_private(self._directory / "files")
-        with log_path(self._paths, self._task.id).open("ab") as log:
-            return await asyncio.create_subprocess_exec(
-                native.SUPERVISOR,
-                str(-1 if core is None else core),
-                str(int(self._task.gated)),
-                *request.argv,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=log,
-                cwd=os.fsdecode(request.cwd),
-                env=self._environment(on_gpu=core is None),
-                start_new_session=True,
-            )
+    async def _spawn(self, claim: Claim, environment: dict[str, str]) -> asyncio.subprocess.Process:
+        request, core = claim.record.request, core_of(self._device.id)
+        return await asyncio.create_subprocess_exec(
+            native.SUPERVISOR,
+            str(-1 if core is None else core),
+            str(claim.lock.fileno()),
+            claim.directory / logs.PREFIX,
+            str(logs.segments(claim.directory)[-1]),
+            *request.argv,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            pass_fds=[claim.lock.fileno()],
+            cwd=request.cwd,
+            env=environment,
+            start_new_session=True,
+        )
 
-    def _environment(self, *, on_gpu: bool) -> dict[str, str]:
-        task = self._task
-        environment = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(GPU_TASK_THREADS if on_gpu else 1)}
-        environment |= {os.fsdecode(key): os.fsdecode(value) for key, value in task.request.environment.items()}
+    def _environment(self, claim: Claim) -> dict[str, str]:
+        on_gpu = core_of(self._device.id) is None
+        environment = {"OMP_NUM_THREADS": str(GPU_TASK_THREADS if on_gpu else 1)} | runs.prepare(claim)
         environment |= {
             "CUDA_VISIBLE_DEVICES": self._device.id if on_gpu else "",
             PAGE_VARIABLE: str(self._device.page.path),
-            OWNER_VARIABLE: str(OWNER),
+            OWNER_VARIABLE: str(self._owner),
             variables.BACKEND: "cuda" if on_gpu else "cpu",
-            variables.GATED: str(int(task.gated)),
-            variables.TASK_DIR: str(self._directory / "files"),
-            variables.ATTEMPT: str(task.attempts),
-            variables.ERROR_FILE: str(self._directory / "error"),
+            variables.GATED: str(int(claim.record.gated)),
         }
-        if task.gated:
+        if on_gpu:  # with --no-gate too, for the memory cap
             environment["LD_PRELOAD"] = f"{self._paths.gate_link}:{environment.get('LD_PRELOAD', '')}".rstrip(":")
+            environment |= self._sharing.variables(self._device, self._task, environment.get("PATH", os.defpath))
         return environment
-
-    def _failure(self, exit_code: int | None) -> str | None:
-        if exit_code == 0:
-            return None
-        if exit_code is None:
-            return "its supervisor died"
-        if exit_code < 0:
-            return f"killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
-        with contextlib.suppress(OSError), (self._directory / "error").open(errors="replace") as error:
-            return " ".join(error.read(MAX_REASON_LENGTH).split())
-        last_line = _last_line(log_path(self._paths, self._task.id))
-        return f"exited with status {exit_code}" + (f": {last_line}" if last_line else "")
 
 
 async def _read_number(stream: asyncio.StreamReader) -> int | None:
     line = await stream.readline()
     return int(line) if line else None
-
-
-def _last_line(path: Path) -> str:
-    with contextlib.suppress(OSError, IndexError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 4096))
-        return file.read(4096).decode(errors="replace").strip().splitlines()[-1][:MAX_REASON_LENGTH]
-    return ""

@@ -2,76 +2,120 @@
 
 import asyncio
 import contextlib
-import secrets
 from typing import Any
 
-from freeride.agents import scheduler
 from freeride.agents.node import Node
-from freeride.agents.process import log_path
+from freeride.agents.policy import conduct, scheduler
+from freeride.agents.policy.model import Device, Task, Trainer
 from freeride.bus import messages
+from freeride.bus.iterations import MOST_LENT_PPM, PPM
+from freeride.bus.switch import Switch
+from freeride.errors import FreeRideError
+from freeride.store.queue import require_room
+from freeride.store.records import Needs
+from freeride.units import format_size
 
 MAX_WAIT_MS = 5000
-LOG_CHUNK_BYTES = 2**20
 
 
 async def answer(node: Node, request: messages.Request) -> Any:
-    match request:
-        case messages.Submit():
-            task_id = f"t{secrets.token_hex(5)}"
-            node.handle(scheduler.Submitted(task_id, request))
-            node.poll()
-            return task_id
-        case messages.Status(wanted):
-            node.poll()
-            tasks = list(node.scheduler.tasks.values()) if wanted is None else [node.scheduler.task(wanted)]
-            return {
-                "schema_version": messages.SCHEMA_VERSION,
-                "tasks": [_describe_task(node, task) for task in tasks],
-                "devices": [_describe_device(node, device) for device in node.scheduler.devices.values()],
-            }
-        case messages.Wait(task_ids, timeout_ms):
-            tasks = [node.scheduler.task(task_id) for task_id in task_ids]
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(node.until_ended(tasks), min(timeout_ms, MAX_WAIT_MS) / 1000)
-            return [_describe_task(node, task) for task in tasks]
-        case messages.ReadLog(task_id, offset):
-            ended = node.scheduler.task(task_id).has_ended
-            chunk = await asyncio.to_thread(_read_log, node, task_id, offset)
-            return chunk, len(chunk) == LOG_CHUNK_BYTES, ended
-        case messages.Cancel(task_id):
-            node.poll()
-            node.handle(scheduler.CancelRequested(task_id))
-            return None
+    keeper = node.keeper
+    with keeper.store.explaining_errors():
+        match request:
+            case messages.Check():
+                return _check(node, request)
+            case messages.Reload(task_ids):
+                if task_ids:
+                    node.handle(await keeper.do(keeper.load, task_ids))
+                return node.poll()
+            case messages.Status(wanted):
+                node.poll()
+                everything = sorted(node.scheduler.tasks.values(), key=lambda task: task.record.submitted_ns)
+                tasks = everything if wanted is None else await _find(node, [wanted])
+                return {
+                    "schema_version": messages.SCHEMA_VERSION,
+                    "paused": node.scheduler.switch is not Switch.ON,
+                    "tasks": _describe_tasks(node, tasks),
+                    "devices": [_describe_device(node, device) for device in node.scheduler.devices.values()],
+                }
+            case messages.Wait(task_ids, timeout_ms):
+                tasks = await _find(node, task_ids)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(timeout_ms, MAX_WAIT_MS) / 1000):
+                        while not all(task.record.has_ended for task in tasks):
+                            await node.until_changed()
+                return _describe_tasks(node, tasks)
+            case messages.Cancel(task_id):
+                node.poll()
+                node.handle(scheduler.CancelRequested(task_id))
+                runs_here = any(task.id == task_id for task in node.scheduler.placed_tasks)
+                # A full disk must not keep anyone from ending a task.
+                with contextlib.suppress(*[OSError] * runs_here):
+                    await keeper.do(keeper.store.cancel, task_id)
+                return node.handle(await keeper.do(keeper.load, [task_id]))
 
 
-def _read_log(node: Node, task_id: str, offset: int) -> bytes:
-    with contextlib.suppress(FileNotFoundError), log_path(node.paths, task_id).open("rb") as file:
-        file.seek(offset)
-        return file.read(LOG_CHUNK_BYTES)
-    return b""
+def _check(node: Node, request: messages.Check) -> None:
+    devices = node.scheduler.devices
+    require_room(node.scheduler.unfinished_count)
+    if request.device is not None and request.device not in devices:
+        raise FreeRideError(f"the agent does not serve {request.device}: use one of {', '.join(devices)}")
+    if (request.host_memory_bytes or 0) > (total_bytes := node.host.read().total_bytes):
+        raise FreeRideError(f"the task can never fit: this node allows {format_size(total_bytes)} of host memory")
+    totals = [device.total_bytes or 0 for device in devices.values() if request.device in (None, device.id)]
+    if all(totals) and (request.gpu_memory_bytes or 0) > max(totals):
+        raise FreeRideError(
+            f"the task can never fit: the largest GPU has {format_size(max(totals))}; ask for less GPU memory"
+        )
 
 
-def _describe_task(node: Node, task: scheduler.Task) -> dict[str, Any]:
-    return {
-        "id": task.id,
-        "name": task.request.name,
-        "state": task.state.value,
-        "device": task.device,
-        "pid": task.pid,
-        "steps": task.steps,
-        "total": task.total,
-        "attempts": task.attempts,
-        "gated": task.gated,
-        "exit_code": task.exit_code,
-        "reason": node.scheduler.reason(task),
-    }
+async def _find(node: Node, task_ids: list[str]) -> list[Task]:
+    """Also those that ended long ago, or that were submitted elsewhere a moment ago."""
+    known, keeper = node.scheduler.tasks, node.keeper
+    stored = {each: await keeper.do(keeper.store.read, each) for each in task_ids if each not in known}
+    if new := [record.id for record in stored.values() if not record.has_ended]:
+        node.handle(await keeper.do(keeper.load, new))
+    return [known.get(each) or Task(stored.get(each) or keeper.store.read(each), Needs()) for each in task_ids]
 
 
-def _describe_device(node: Node, device: scheduler.Device) -> dict[str, Any]:
-    fields = node.agents[device.id].page.fields
+def _describe_tasks(node: Node, tasks: list[Task]) -> list[dict[str, Any]]:
+    described = []
+    for task, reason in zip(tasks, node.scheduler.reasons(tasks), strict=True):
+        described.append(entry := (conduct.progress(task) if task.run else task.record).describe())
+        entry["reason"] = reason
+        if task.run:
+            entry["pid"] = task.run.usage.pid
+            if node.scheduler.switch is not Switch.ON and not task.run.leaving:
+                entry["state"] = "paused"
+    return described
+
+
+def _describe_device(node: Node, device: Device) -> dict[str, Any]:
+    agent, watch = node.agents[device.id], node.watches.get(device.id)
+    fields, budget = agent.page.fields, agent.budget
+    estimate = budget.estimate if budget else None
+    low, high = estimate.bounds() if estimate else (None, None)
+    if budget is None:
+        verdict = "no budget: --max-slowdown is off"
+    elif not fields.marks_iterations:
+        verdict = "no budget: no iterations are marked (see freeride.step)"
+    elif budget.lent_ppm < MOST_LENT_PPM:
+        verdict = f"backed off: {budget.lent_ppm / PPM:.1%} of iterations are lent"
+    else:
+        verdict = "no slowdown above the budget found" if estimate else "measuring"
+    knows_memory = watch is not None and watch.trainer_memory.is_learned
     return {
         "id": device.id,
-        "trainer": device.trainer is not scheduler.Trainer.ABSENT,
+        "trainer": device.view.trainer in (Trainer.LENDING, Trainer.SEVERAL),
         "bubbles": fields.bubble_count,
         "bubble_s": fields.bubble_total_ns / 1e9,
+        "budget": verdict,
+        "max_slowdown": budget.max_slowdown if budget and fields.marks_iterations else None,
+        "slowdown": estimate.slowdown if estimate else None,
+        "slowdown_low": low,
+        "slowdown_high": high,
+        "lent_share": budget.lent_ppm / PPM if budget and fields.marks_iterations else 1.0,
+        "trainer_peak_bytes": watch.trainer_memory.peak_bytes if watch and knows_memory else None,
+        "room_bytes": max(0, watch.room_bytes) if watch and knows_memory else None,
+        "sharing": node.sharing.describe(device.id),
     }

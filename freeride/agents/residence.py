@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import time
@@ -12,33 +13,47 @@ from typing import BinaryIO
 from freeride.bus import native
 from freeride.bus.paths import SHARED_MEMORY, Paths, live_prefix, make_private, require_private
 from freeride.errors import FreeRideError
+from freeride.store import mounts
+from freeride.store.queue import Store
 
 # Clients hold the lock for an instant when they look for an agent.
 LOCK_PATIENCE_S = 0.5
 ABANDONED_AFTER_S = 60
 
+log = logging.getLogger("freeride")
+
 
 @contextlib.contextmanager
 def occupy(paths: Paths) -> Iterator[None]:
     try:
-        paths.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if paths.live.parent == paths.home and paths.home.stat().st_uid not in (0, os.getuid()):
-            raise FreeRideError(f"{paths.home} belongs to another user: set FREERIDE_DIR to another place")
-        paths.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        make_private(paths.state / "tasks")
+        paths.make_home()
+        Store(paths.state).create()
         lock = _lock(paths)
     except OSError as error:
         raise FreeRideError(f"cannot use {error.filename}: {error.strerror}; set FREERIDE_DIR") from error
     with lock:
         try:
             _sweep_abandoned()
-            paths.gate_link.unlink(missing_ok=True)
-            paths.gate_link.symlink_to(native.GATE_LIBRARY)  # LD_PRELOAD cannot hold a path with a space
+            _link(paths)
+            if option := mounts.option_that_keeps_locks_local(paths.state):
+                log.warning(
+                    "%s is mounted with %s: give each node a FREERIDE_STATE_DIR of its own", paths.state, option
+                )
             yield
         finally:
             shutil.rmtree(paths.live, ignore_errors=True)
             with contextlib.suppress(OSError):
                 paths.home.rmdir()  # only if nothing is kept in it
+
+
+def _link(paths: Paths) -> None:
+    # LD_PRELOAD cannot hold a path with a space, so the gate gets a link too.
+    for link, target in ((paths.gate_link, native.GATE_LIBRARY), (paths.state_link, paths.state)):
+        try:
+            link.unlink(missing_ok=True)
+            link.symlink_to(target)
+        except OSError as error:
+            raise FreeRideError(f"the agent cannot use {paths.live}: {error.strerror}") from error
 
 
 def _lock(paths: Paths) -> BinaryIO:

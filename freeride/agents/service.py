@@ -8,8 +8,10 @@ import signal
 
 import uvloop
 
-from freeride.agents import requests, residence
+from freeride.agents import requests, residence, sharing
 from freeride.agents.node import Node
+from freeride.agents.options import Options
+from freeride.agents.policy.scheduler import Stopping
 from freeride.bus import control, devices, events, native
 from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
@@ -17,31 +19,42 @@ from freeride.errors import FreeRideError
 log = logging.getLogger("freeride")
 
 
-def run(device_names: list[str] | None) -> None:
+def run(device_names: list[str] | None, options: Options) -> None:
     native.library()
     device_ids = list(dict.fromkeys(map(devices.resolve, device_names))) if device_names else devices.default_devices()
     for device in device_ids:
         devices.require_present(device)
     paths = Paths.from_environment()
-    with residence.occupy(paths):
-        uvloop.run(_serve_until_signalled(paths, device_ids))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(residence.occupy(paths))
+        gpus = [device for device in device_ids if devices.core_of(device) is None]
+        mode = stack.enter_context(sharing.through_mps(paths, gpus)) if options.use_mps else sharing.Sharing(paths)
+        try:
+            uvloop.run(_serve(paths, device_ids, options, mode))
+        except* OSError as errors:
+            raise FreeRideError(f"the agent cannot use {paths.live}: {errors.exceptions[0]}") from None
 
 
-async def _serve_until_signalled(paths: Paths, device_ids: list[str]) -> None:
-    serving = asyncio.create_task(_serve(paths, device_ids))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+class _Stopped(Exception):
+    pass
+
+
+async def _serve(paths: Paths, device_ids: list[str], options: Options, mode: sharing.Sharing) -> None:
+    """The first SIGINT or SIGTERM evicts the tasks, and a second kills them."""
     try:
-        with contextlib.suppress(asyncio.CancelledError):
-            await serving
-    except* OSError as errors:
-        raise FreeRideError(f"the agent cannot use {paths.live}: {errors.exceptions[0]}") from None
-
-
-async def _serve(paths: Paths, device_ids: list[str]) -> None:
-    async with asyncio.TaskGroup() as group:
-        node = Node(paths, device_ids, group)
-        with contextlib.closing(events.Subscriber(paths.events_endpoint, node.on_event)):
-            group.create_task(control.serve(paths, functools.partial(requests.answer, node)))
-            log.info("serving %s for %s", ", ".join(device_ids), paths.home)
-            await node.keep_polling()
+        async with asyncio.TaskGroup() as group:
+            node = Node(paths, device_ids, options, mode, group)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, node.handle, Stopping())
+            node.handle(await node.keeper.do(node.keeper.history))
+            await node.scan()
+            with contextlib.closing(events.Subscriber(paths.events_endpoint, node.on_event)):
+                group.create_task(control.serve(paths, functools.partial(requests.answer, node)))
+                group.create_task(node.keep_polling())
+                group.create_task(node.keep_scanning())
+                log.info("serving %s for %s", ", ".join(device_ids), paths.home)
+                while not node.scheduler.is_stopping or node.scheduler.placed_tasks:
+                    await node.until_changed()
+            raise _Stopped
+    except* _Stopped:
+        pass

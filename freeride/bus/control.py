@@ -1,7 +1,6 @@
 """The request channel: one question and one answer over a socket in the private directory."""
 
 import asyncio
-import contextlib
 import fcntl
 import logging
 import time
@@ -13,7 +12,7 @@ import zmq.asyncio
 
 from freeride.bus import messages
 from freeride.bus.paths import Paths, require_private
-from freeride.errors import FreeRideError, ProtocolError
+from freeride.errors import FreeRideError, NoAgent, ProtocolError
 
 ANSWER_TIMEOUT_S = 10.0
 _LIVENESS_CHECK_MS = 200
@@ -23,28 +22,29 @@ log = logging.getLogger("freeride")
 
 def agent_is_running(paths: Paths) -> bool:
     try:
+        require_private(paths.live)
         with paths.lock.open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except (FileNotFoundError, NotADirectoryError):
         pass
+    except PermissionError as error:
+        raise FreeRideError(f"{paths.home} belongs to another user: set FREERIDE_DIR to another place") from error
     return False
 
 
 def _require_agent(paths: Paths) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        require_private(paths.live)
     if not agent_is_running(paths):
-        raise FreeRideError(f"no agent is running for {paths.home}: start one with `freeride agents`")
+        raise NoAgent(f"no agent is running for {paths.home}: start one with `freeride agents`")
 
 
-def ask(paths: Paths, request: messages.Request) -> Any:
+def ask(paths: Paths, request: messages.Request, timeout_s: float = ANSWER_TIMEOUT_S) -> Any:
     data = messages.encode(request)
     if len(data) > messages.MAX_MESSAGE_BYTES:
-        raise FreeRideError("the arguments and environment exceed 4 MiB: pass large inputs as files")
+        raise FreeRideError("the request exceeds 4 MiB: name fewer tasks at once")
     _require_agent(paths)
-    deadline_s = time.monotonic() + ANSWER_TIMEOUT_S
+    deadline_s = time.monotonic() + timeout_s
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.setsockopt(zmq.LINGER, 0)
         socket.connect(paths.control_endpoint)
@@ -52,7 +52,7 @@ def ask(paths: Paths, request: messages.Request) -> Any:
         while not socket.poll(_LIVENESS_CHECK_MS):
             _require_agent(paths)
             if time.monotonic() > deadline_s:
-                raise FreeRideError(f"the agent did not answer in {ANSWER_TIMEOUT_S:.0f} s: is it stopped?")
+                raise NoAgent(f"the agent did not answer in {timeout_s:.0f} s: is it stopped?")
         reply = messages.decode(socket.recv())
     if isinstance(reply, messages.Refusal):
         raise FreeRideError(reply.reason)

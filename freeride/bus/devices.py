@@ -96,6 +96,12 @@ def gpu_memory(uuid: str) -> GpuMemory | None:
     return memory and GpuMemory(memory.total, memory.free)
 
 
+def gpu_process_bytes(uuid: str) -> dict[int, int]:
+    """In a container the pids may be the host's, or missing. They are never to be signalled."""
+    processes = _query("nvmlDeviceGetComputeRunningProcesses", uuid) or []
+    return {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
+
+
 def gpu_name(uuid: str) -> str:
     return _query("nvmlDeviceGetName", uuid) or uuid
 

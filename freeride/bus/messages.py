@@ -10,7 +10,7 @@ import msgpack
 
 from freeride.errors import ProtocolError
 
-VERSION = 1
+VERSION = 2
 SCHEMA_VERSION = 1  # of the status answer, and of all that is printed as JSON
 MAX_MESSAGE_BYTES = 4 * 2**20
 
@@ -22,18 +22,18 @@ class BubbleOpened(NamedTuple):
     forecast_ns: int  # 0: unknown
 
 
-class Submit(NamedTuple):
-    name: str
-    # Bytes, since arguments, paths and variables need not be valid UTF-8.
-    argv: list[bytes]
-    cwd: bytes
-    environment: dict[bytes, bytes]
-    iterative: bool
-    gate: bool = True
-    priority: int = 0
-    device: str | None = None
-    gpu_memory_bytes: int | None = None
-    host_memory_bytes: int | None = None
+class Check(NamedTuple):
+    """Whether such a task could ever run here. The task itself goes straight to the store."""
+
+    device: str | None
+    gpu_memory_bytes: int | None
+    host_memory_bytes: int | None
+
+
+class Reload(NamedTuple):
+    """These tasks have changed in the store, or else the off switch has."""
+
+    task_ids: list[str]
 
 
 class Status(NamedTuple):
@@ -43,11 +43,6 @@ class Status(NamedTuple):
 class Wait(NamedTuple):
     task_ids: list[str]
     timeout_ms: int
-
-
-class ReadLog(NamedTuple):
-    task_id: str
-    offset: int
 
 
 class Cancel(NamedTuple):
@@ -62,7 +57,7 @@ class Refusal(NamedTuple):
     reason: str
 
 
-Request = Submit | Status | Wait | ReadLog | Cancel
+Request = Check | Reload | Status | Wait | Cancel
 Message = BubbleOpened | Request | Answer | Refusal
 _TYPES = {kind.__name__: kind for kind in typing.get_args(Message)}
 
@@ -105,6 +100,4 @@ def _matches(value: object, hint: Any) -> bool:
         return any(_matches(value, option) for option in inner)
     if origin is list and isinstance(value, list):
         return all(_matches(item, inner[0]) for item in value)
-    if origin is dict and isinstance(value, dict):
-        return all(_matches(key, inner[0]) and _matches(item, inner[1]) for key, item in value.items())
     return False

@@ -11,11 +11,15 @@ NATIVE_DIR = Path(__file__).parent / "_native"
 GATE_LIBRARY = NATIVE_DIR / "libfreeride_gate.so"
 SUPERVISOR = NATIVE_DIR / "freeride-supervisor"
 
-PAGE_VERSION = 1
-PAGE_BYTES = 65536
+PAGE_VERSION = 2
+PAGE_BYTES = 131072
 SLOTS = 8
 BUBBLE_RING = 256
 DRAIN_RING = 128
+ITERATION_RING = 512
+GPU_USERS = 32
+LANES = 512
+HEIR_BITS = 4
 NOBODY = 0
 FOREVER = NEED_LONGEST = 2**64 - 1
 HOST_FREE, HOST_HELD, HOST_PARKED = range(3)
@@ -33,11 +37,23 @@ class DrainFields(ctypes.Structure):
     _fields_ = _fields(c_uint64, "epoch lease_end_ns closed_ns idle_ns")
 
 
+class IterationFields(ctypes.Structure):
+    _fields_ = _fields(c_uint64, "number length_ns lent")
+
+
+class GpuUserFields(ctypes.Structure):
+    _fields_ = _fields(c_uint64, "pid bytes")
+
+
 class SlotFields(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint32, "doorbell host released leases"),
-        *_fields(c_uint64, "lead_ns stopped_ns steps total drain_count"),
-        *_fields(c_uint32, "gpu_mark gpu_queued"),
+        *_fields(c_uint32, "doorbell host released frozen leases saving"),
+        *_fields(c_uint64, "lead_ns need_ns stopped_ns granted_ns overrun_ns steps total step_due_ns drain_count"),
+        *_fields(c_uint64, "host_limit_bytes host_bytes host_refused_bytes"),
+        *_fields(c_uint64, "gpu_limit_bytes gpu_unseen_bytes gpu_refused_bytes"),
+        *_fields(c_uint32, "gpu_mark lane_count"),
+        ("lane_marks", c_uint32 * LANES),
+        ("gpu_users", GpuUserFields * GPU_USERS),
         ("drains", DrainFields * DRAIN_RING),
     )
 
@@ -45,9 +61,12 @@ class SlotFields(ctypes.Structure):
 class PageFields(ctypes.Structure):
     _fields_ = (
         ("word", c_uint64),
-        *_fields(c_uint32, "version heir"),
+        *_fields(c_uint32, "version heirs paused lent_ppm"),
         *_fields(c_uint64, "longest_ns extended_epoch extended_end_ns forecast_end_ns bubble_count bubble_total_ns"),
+        *_fields(c_uint64, "rest_until_ns iteration_count marks_iterations trainer_pid"),
+        *_fields(c_uint64, "reserved_bytes peak_reserved_bytes"),
         ("bubbles", BubbleFields * BUBBLE_RING),
+        ("iterations", IterationFields * ITERATION_RING),
         ("slots", SlotFields * SLOTS),
     )
 
@@ -59,6 +78,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_open": (c_uint64, [c_void_p, c_uint32, c_uint64]),
     "fr_announce": (None, [c_void_p]),
     "fr_close": (c_uint64, [c_void_p]),
+    "fr_rest": (None, [c_void_p, c_uint64]),
+    "fr_choose_heir": (c_uint32, [c_void_p, c_uint32]),
     "fr_grant": (c_bool, [c_void_p, c_uint32, c_uint32, c_uint64]),
     "fr_revoke": (c_bool, [c_void_p, c_uint64]),
     "fr_await_lease": (c_bool, [c_void_p, c_uint32, c_uint64, c_bool, c_uint64]),

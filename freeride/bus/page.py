@@ -20,6 +20,7 @@ from freeride.errors import ProtocolError
 PAGE_VARIABLE = "FREERIDE_PAGE"
 OWNER_VARIABLE = "FREERIDE_OWNER"
 
+_RECENT_BUBBLES = 16
 _FLOCK = struct.Struct("hhqqi")
 
 
@@ -29,6 +30,7 @@ class Role(enum.IntEnum):
     AGENT = 0
     TRAINER = 1
     RIVAL = 2  # further trainers on the same device
+    FORMER = 3  # a process that has detached, and may still hold the device's memory
 
 
 class Bubble(NamedTuple):
@@ -45,6 +47,12 @@ class Drain(NamedTuple):
     idle_ns: int
 
 
+class Iteration(NamedTuple):
+    number: int
+    length_ns: int
+    lent: bool
+
+
 class Page:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -52,8 +60,10 @@ class Page:
         # A lock lives as long as any mapping made from its descriptor, so it gets its own.
         self._locks = path.open("r+b", buffering=0)
         with open(f"/proc/self/fd/{self._locks.fileno()}", "r+b", buffering=0) as file:
-            self.fields = native.PageFields.from_buffer(mmap.mmap(file.fileno(), native.PAGE_BYTES))
-        if self.fields.version != native.PAGE_VERSION:
+            is_whole = os.fstat(file.fileno()).st_size >= native.PAGE_BYTES
+            if is_whole:
+                self.fields = native.PageFields.from_buffer(mmap.mmap(file.fileno(), native.PAGE_BYTES))
+        if not is_whole or self.fields.version != native.PAGE_VERSION:
             self._locks.close()
             raise ProtocolError("the agent runs another version of FreeRide: restart it from this installation")
         pointer = ctypes.c_void_p(ctypes.addressof(self.fields))
@@ -61,6 +71,8 @@ class Page:
         self.open = functools.partial(core.fr_open, pointer)
         self.announce = functools.partial(core.fr_announce, pointer)
         self.close = functools.partial(core.fr_close, pointer)
+        self.rest = functools.partial(core.fr_rest, pointer)
+        self.choose_heir = functools.partial(core.fr_choose_heir, pointer)
         self.grant = functools.partial(core.fr_grant, pointer)
         self.revoke = functools.partial(core.fr_revoke, pointer)
         self.await_lease = functools.partial(native.library(blocking=True).fr_await_lease, pointer)
@@ -79,12 +91,15 @@ class Page:
         return page
 
     def claim(self, role: Role) -> bool:
-        kind = fcntl.F_RDLCK if role is Role.RIVAL else fcntl.F_WRLCK
+        kind = fcntl.F_RDLCK if role in (Role.RIVAL, Role.FORMER) else fcntl.F_WRLCK
         try:
             fcntl.fcntl(self._locks, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, role, 1, 0))
         except (BlockingIOError, PermissionError):
             return False
         return True
+
+    def give_up(self, role: Role) -> None:
+        fcntl.fcntl(self._locks, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, role, 1, 0))
 
     def is_claimed_by_another(self, role: Role) -> bool:
         found = fcntl.fcntl(self._locks, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, role, 1, 0))
@@ -109,6 +124,21 @@ class Page:
     def ring(self, owner: int) -> None:
         native.library().fr_doorbell_ring(ctypes.addressof(self.slot(owner)))
 
+    def freeze(self, owner: int, frozen: bool = True) -> None:
+        if self.slot(owner).frozen != frozen:
+            self.slot(owner).frozen = frozen
+            if frozen and (word := self.fields.word) & 0xFFFFFFFF == owner:
+                self.revoke(word)
+            self.ring(owner)
+
+    def lend(self, epoch: int, until_ns: int) -> None:
+        """To the first heir that can use it, until `until_ns`, or the forecast end if that is 0."""
+        self.grant(epoch, native.NOBODY, until_ns)
+        heir, word = self.choose_heir(epoch), self.fields.word
+        if heir != native.NOBODY and word >> 32 == epoch and word & 0xFFFFFFFF != heir:
+            self.revoke(word)
+            self.grant(epoch, heir, 0)
+
     def clear_slot(self, owner: int) -> None:
         ctypes.memset(ctypes.addressof(self.slot(owner)), 0, ctypes.sizeof(native.SlotFields))
 
@@ -116,10 +146,25 @@ class Page:
         bubble = self._bubble(self.fields.bubble_count)
         return bubble if bubble.epoch % 2 and bubble.epoch == self.epoch else None
 
+    def bubble_of(self, epoch: int) -> Bubble | None:
+        """If it is the open one, or one of the last few."""
+        count = self.fields.bubble_count
+        recent = map(self._bubble, range(count, max(-1, count - _RECENT_BUBBLES), -1))
+        return next((bubble for bubble in recent if epoch % 2 and bubble.epoch == epoch), None)
+
     def bubbles_since(self, count: int) -> list[Bubble]:
         """Finished bubbles from number `count` on, as far as the ring still holds them."""
         end = self.fields.bubble_count
         return [self._bubble(index) for index in range(max(count, end - native.BUBBLE_RING + 1), end)]
+
+    def add_iteration(self, iteration: Iteration) -> None:
+        self.fields.iterations[self.fields.iteration_count % native.ITERATION_RING] = tuple(iteration)
+        self.fields.iteration_count += 1
+
+    def iterations_between(self, count: int, end: int) -> list[Iteration]:
+        indices = range(max(count, end - native.ITERATION_RING // 2), end)
+        entries = (self.fields.iterations[index % native.ITERATION_RING] for index in indices)
+        return [Iteration(entry.number, entry.length_ns, bool(entry.lent)) for entry in entries]
 
     def last_drains(self, owner: int, most: int = native.DRAIN_RING - 1) -> list[Drain]:
         slot = self.slot(owner)

@@ -36,8 +36,7 @@ class Paths:
             state = Path(explicit_state).expanduser().resolve()
         if _FIT_FOR_LIVE_FILES.fullmatch(str(home)):
             return cls(home, state, home / "live")
-        digest = hashlib.sha256(os.fsencode(home)).hexdigest()[:16]
-        return cls(home, state, SHARED_MEMORY / f"{live_prefix()}{digest}")
+        return cls(home, state, SHARED_MEMORY / f"{live_prefix()}{_digest(home)}")
 
     @property
     def lock(self) -> Path:
@@ -55,11 +54,27 @@ class Paths:
     def gate_link(self) -> Path:
         return self.live / "gate.so"
 
+    @property
+    def state_link(self) -> Path:
+        """To the state directory of the agent, which a client may not have been told."""
+        return self.live / "state"
+
+    @property
+    def mps(self) -> Path:
+        """Not under `live`, since the daemon has to outlive the agent while a trainer is its client."""
+        return SHARED_MEMORY / f"freeride-{os.getuid()}-mps-{_digest(self.home)}"
+
     def page(self, device: str) -> Path:
         return self.live / f"{device.replace(':', '-')}.page"
 
-    def task_dir(self, task_id: str) -> Path:
-        return self.state / "tasks" / task_id
+    def make_home(self) -> None:
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.live.parent == self.home and self.home.stat().st_uid not in (0, os.getuid()):
+            raise FreeRideError(f"{self.home} belongs to another user: set FREERIDE_DIR to another place")
+
+
+def _digest(home: Path) -> str:
+    return hashlib.sha256(os.fsencode(home)).hexdigest()[:16]
 
 
 def live_prefix() -> str:

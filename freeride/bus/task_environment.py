@@ -10,17 +10,25 @@ ATTEMPT = "FREERIDE_ATTEMPT"
 BACKEND = "FREERIDE_BACKEND"
 GATED = "FREERIDE_GATED"
 ERROR_FILE = "FREERIDE_ERROR_FILE"
+CHECKPOINT_DIR = "FREERIDE_CHECKPOINT_DIR"
+OVERRUNS = "FREERIDE_OVERRUNS"
+SHARING = "FREERIDE_SHARING"
+RUN = "FREERIDE_RUN"
+STEP_LIMIT = "FREERIDE_STEP_LIMIT"  # the user's
 
 # With these, a task submitted from inside a training job would try to join that job's process group.
 _LAUNCHER = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|CROSS_|NODE_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|ROLE_NAME|MASTER_(ADDR|PORT)"
     r"|(TORCHELASTIC|OMPI|PMI|PMIX|MV2_COMM_WORLD)_.*|SLURM_(PROCID|LOCALID|NODEID|NTASKS.*|NPROCS)|FREERIDE_DEVICE"
 )
-_OURS = {PAGE_VARIABLE, OWNER_VARIABLE, TASK_DIR, ATTEMPT, BACKEND, GATED, ERROR_FILE}
+_OURS = {PAGE_VARIABLE, OWNER_VARIABLE, TASK_DIR, ATTEMPT, BACKEND, GATED, ERROR_FILE, CHECKPOINT_DIR}
+_OURS |= {OVERRUNS, SHARING, RUN}
 
 
 def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in environment.items() if name not in _OURS and not _LAUNCHER.fullmatch(name)}
-    if environment.get(GATED) == "1":  # a task that submits a task: the gate came first
+    if (
+        environment.get(BACKEND) == "cuda" and PAGE_VARIABLE in environment
+    ):  # a task that submits a task: the gate came first
         kept["LD_PRELOAD"] = kept.get("LD_PRELOAD", "").partition(":")[2]
     return kept

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from freeride.cli import node_commands, task_commands
+from freeride.cli import alone, node_commands, task_commands
 from freeride.cli.output import plain
 from freeride.errors import FreeRideError
 
@@ -26,7 +26,10 @@ app.command()(task_commands.status)
 app.command()(task_commands.wait)
 app.command()(task_commands.logs)
 app.command()(task_commands.cancel)
-app.command(context_settings={"allow_interspersed_args": False})(task_commands.run)
+app.command()(task_commands.retry)
+app.command()(node_commands.pause)
+app.command()(node_commands.resume)
+app.command(context_settings={"allow_interspersed_args": False})(alone.run)
 
 # Typer exports only this subclass, and its versions differ in where the base lives.
 _UsageError: Any = typer.BadParameter.__base__

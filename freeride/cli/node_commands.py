@@ -1,13 +1,20 @@
-"""Commands that bring up FreeRide on this node."""
+"""Commands about FreeRide on this node."""
 
+import contextlib
 import enum
 import logging
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from freeride.bus import switch
+from freeride.bus.paths import Paths
 from freeride.cli import output
+from freeride.client import Client
+from freeride.errors import FreeRideError, NoAgent
+from freeride.units import parse_share, parse_size_bytes
 
 
 class Backend(enum.StrEnum):
@@ -15,20 +22,74 @@ class Backend(enum.StrEnum):
     CUDA = "cuda"
 
 
+class Sharing(enum.StrEnum):
+    ISOLATED = "isolated"
+    MPS = "mps"
+
+
 def agents(
     devices: Annotated[
         str | None,
         typer.Option(metavar="LIST", help="GPU numbers or UUIDs, or cpu:N. By default every GPU, else every core."),
     ] = None,
+    max_slowdown: Annotated[
+        str, typer.Option(metavar="SHARE", help="Lend less when the training is slowed by more than this; or `off`.")
+    ] = "1%",
+    reserve: Annotated[
+        str, typer.Option(metavar="SIZE", help="Keep this much more memory free, for what the trainer will need later.")
+    ] = "0",
+    sharing: Annotated[
+        Sharing, typer.Option(help="Under mps, a task's GPU fault can end the training.")
+    ] = Sharing.ISOLATED,
 ) -> None:
     """Run this node's agent, until Ctrl-C or SIGTERM.
 
-    Example: freeride agents --devices 0,1
+    Example: freeride agents --devices 0,1 --max-slowdown 0.5% --reserve 4G
     """
     from freeride.agents import service
+    from freeride.agents.options import Options
 
+    options = Options(
+        max_slowdown=None if max_slowdown == "off" else parse_share(max_slowdown),
+        reserve_bytes=0 if reserve.rstrip("KMGTkmgt") == "0" else parse_size_bytes(reserve),
+        use_mps=sharing is Sharing.MPS,
+    )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    service.run(None if devices is None else devices.split(","))
+    service.run(None if devices is None else devices.split(","), options)
+
+
+def pause(
+    evict: Annotated[bool, typer.Option("--evict", help="Also requeue the tasks, to free their memory.")] = False,
+) -> None:
+    """Stop all side work on this node at once, until `freeride resume`. It needs no agent that answers.
+
+    Example: freeride pause --evict
+    """
+    _turn(switch.Switch.EVICTED if evict else switch.Switch.PAUSED)
+    try:
+        with contextlib.suppress(NoAgent):
+            while evict and any(task["pid"] for task in Client().status()["tasks"]):
+                time.sleep(0.05)
+    finally:
+        if evict:
+            _turn(switch.Switch.PAUSED)
+
+
+def resume() -> None:
+    """Undo `freeride pause`.
+
+    Example: freeride resume
+    """
+    _turn(switch.Switch.ON)
+
+
+def _turn(position: switch.Switch) -> None:
+    paths = Paths.from_environment()
+    try:
+        switch.turn(paths, position)
+    except OSError as error:
+        raise FreeRideError(f"cannot write in {paths.home}: {error.strerror}") from error
+    Client()._tell_the_agent(timeout_s=0.3)
 
 
 def demo(

@@ -1,14 +1,13 @@
 """What the commands print. Users' text never reaches a terminal as markup or control codes."""
 
 import json
-import sys
-import time
 from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
 from freeride.bus.messages import SCHEMA_VERSION
+from freeride.units import format_size, format_steps
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
@@ -33,24 +32,24 @@ def print_table(header: list[str], rows: Iterable[list[object]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def progress_text(steps: int, total: int | None) -> str:
-    return f"{steps}/{total}" if total else str(steps)
+def _device_row(device: dict[str, Any]) -> list[object]:
+    slowdown = None
+    if device["slowdown"] is not None:
+        slowdown = f"{device['slowdown']:.1%} ({device['slowdown_low']:.1%} to {device['slowdown_high']:.1%})"
+    notes = [device["budget"], *[device["sharing"]] * (device["sharing"] != "isolated")]
+    return [
+        *(device["id"], "yes" if device["trainer"] else "no trainer", device["bubbles"], f"{device['bubble_s']:.1f} s"),
+        *(None if device["room_bytes"] is None else format_size(device["room_bytes"]), slowdown, "; ".join(notes)),
+    ]
 
 
 def print_status(status: dict[str, Any]) -> None:
-    print_table(
-        ["DEVICE", "TRAINER", "BUBBLES", "BUBBLE TIME"],
-        (
-            [
-                device["id"],
-                "yes" if device["trainer"] else "no trainer",
-                device["bubbles"],
-                f"{device['bubble_s']:.1f} s",
-            ]
-            for device in status["devices"]
-        ),
-    )
-    print()
+    if status.get("paused"):
+        print("Paused. `freeride resume` goes on.\n")
+    if status["devices"]:
+        header = ["DEVICE", "TRAINER", "BUBBLES", "BUBBLE TIME", "ROOM", "SLOWDOWN", "NOTE"]
+        print_table(header, map(_device_row, status["devices"]))
+        print()
     if not status["tasks"]:
         print("No tasks. Add one with `freeride submit`.")
         return
@@ -59,22 +58,8 @@ def print_status(status: dict[str, Any]) -> None:
         (
             [
                 *(task["id"], task["name"], task["state"], task["device"]),
-                *(progress_text(task["steps"], task["total"]), task["reason"] or ""),
+                *(format_steps(task["steps"], task["total"]), task["reason"] or ""),
             ]
             for task in status["tasks"]
         ),
     )
-
-
-class StepPrinter:
-    """Progress on stderr: rewritten in place on a terminal, a line now and then elsewhere."""
-
-    def __init__(self) -> None:
-        self._on_terminal = sys.stderr.isatty()
-        self._interval_s = 0.2 if self._on_terminal else 10.0
-        self._due_s = time.monotonic() + min(self._interval_s, 1.0)
-
-    def __call__(self, steps: int, total: int | None) -> None:
-        if (now_s := time.monotonic()) >= self._due_s:
-            self._due_s = now_s + self._interval_s
-            print(f"step {progress_text(steps, total)}", end="\x1b[K\r" if self._on_terminal else "\n", file=sys.stderr)

@@ -1,20 +1,20 @@
 """Commands about side tasks."""
 
 import codecs
-import os
+import contextlib
 import sys
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from freeride.bus import devices
+from freeride.agents.policy.scheduler import ENDED_TASKS_KEPT
+from freeride.bus import control
+from freeride.bus.paths import Paths
 from freeride.cli import output
 from freeride.client import Client
-from freeride.errors import FreeRideError
+from freeride.errors import FreeRideError, NoAgent
 from freeride.units import parse_duration_s
-from freeride.worker.pacing import Pacer
-from freeride.worker.runner import run_task
 
 TaskId = Annotated[str, typer.Argument(metavar="ID")]
 
@@ -35,10 +35,16 @@ def submit(
     words: Annotated[list[str], typer.Argument(metavar="TASK [ARGUMENTS] | -- COMMAND")],
     name: Annotated[str | None, typer.Option(help="Shown in status.")] = None,
     device: Annotated[str | None, typer.Option(help="Run only here: a GPU's number or UUID, or cpu:N.")] = None,
-    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
-    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Start only when this much is free.")] = None,
-    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Start only when this much is free.")] = None,
-    no_gate: Annotated[bool, typer.Option("--no-gate", help="Do not preload the CUDA gate.")] = False,
+    priority: Annotated[int, typer.Option(help="Higher goes first, and preempts.")] = 0,
+    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Its cap, CUDA context included.")] = None,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Its cap, for all its processes.")] = None,
+    after: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only once that task is done; repeatable.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(help="A second submit with this key returns the first id.")] = None,
+    retries: Annotated[int | None, typer.Option(help="After any failure. By default 3, after a crash only.")] = None,
+    time_limit: Annotated[str | None, typer.Option(metavar="TIME", help="Of time granted: 90s, 10m, 2h.")] = None,
+    no_gate: Annotated[bool, typer.Option("--no-gate", help="Hold it by signals alone.")] = False,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable; repeatable.")] = None,
     as_json: output.JsonFlag = False,
 ) -> None:
@@ -51,10 +57,10 @@ def submit(
     """
     variables = {}
     for assignment in env or []:
-        key, equals, value = assignment.partition("=")
+        variable, equals, value = assignment.partition("=")
         if not equals:
             raise FreeRideError(f"--env takes NAME=VALUE, not {assignment!r}")
-        variables[key] = value
+        variables[variable] = value
     task_id = Client().submit(
         *([words] if ctx.meta["is_command"] else words),
         name=name,
@@ -64,21 +70,44 @@ def submit(
         env=variables,
         gpu_memory=gpu_memory,
         host_memory=host_memory,
+        after=after or (),
+        key=key,
+        retries=retries,
+        time_limit=time_limit,
     )
+    _note_if_no_agent()
     if as_json:
         output.print_json({"id": task_id})
     else:
         print(task_id)
 
 
+def _note_if_no_agent() -> None:
+    if sys.stderr.isatty() and not control.agent_is_running(Paths.from_environment()):
+        print("freeride: no agent is running here; tasks wait for one (`freeride agents`)", file=sys.stderr)
+
+
 def status(
     task_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None, as_json: output.JsonFlag = False
 ) -> None:
-    """Show the devices, and one task or all.
+    """Show the devices, and one task or all. With no agent, it shows what is stored and exits with 1.
 
     Example: freeride status --json
     """
-    (output.print_json if as_json else output.print_status)(Client().status(task_id))
+    show, client = output.print_json if as_json else output.print_status, Client()
+    try:
+        show(client.status(task_id))
+    except NoAgent:
+        with client._store() as store:
+            ids = [task_id] if task_id else sorted(store.listed("open").union(store.newest_ids(ENDED_TASKS_KEPT)))
+            records = []
+            for each in ids:
+                with contextlib.suppress(FreeRideError):
+                    records.append(store.read(each))
+        if records:
+            records.sort(key=lambda record: record.submitted_ns)
+            show({"tasks": [record.describe() for record in records], "devices": []})
+        raise
 
 
 def wait(
@@ -90,6 +119,7 @@ def wait(
 
     Example: freeride wait --timeout 10m $(freeride submit image-train)
     """
+    _note_if_no_agent()
     tasks = Client().wait(*task_ids, timeout=None if timeout is None else parse_duration_s(timeout))
     if as_json:
         output.print_json({"tasks": tasks})
@@ -106,7 +136,7 @@ def logs(
 ) -> None:
     """Print a task's output and errors.
 
-    Example: freeride logs -f t3f9a61c07b
+    Example: freeride logs -f t6b2e8f3f9a61c0
     """
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     for chunk in Client()._log_chunks(task_id, follow=follow):
@@ -117,28 +147,17 @@ def logs(
 def cancel(task_id: TaskId) -> None:
     """End a task: SIGTERM, and SIGKILL five seconds later. Returns when it is gone.
 
-    Example: freeride cancel t3f9a61c07b
+    Example: freeride cancel t6b2e8f3f9a61c0
     """
     client = Client()
     client.cancel(task_id)
     client.wait(task_id)
 
 
-def run(
-    target: Annotated[str, typer.Argument(metavar="TASK")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENTS]")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cpu:N or a GPU; by default the first GPU, if any.")] = None,
-) -> None:
-    """Run a task alone, here and now, with no agent. `freeride run TASK --help` lists its arguments.
+def retry(task_id: TaskId) -> None:
+    """Queue a failed or cancelled task again. It goes on from its last checkpoint.
 
-    Example: freeride run pagerank edges.txt --out ranks.csv
+    Example: freeride retry t6b2e8f3f9a61c0
     """
-    backend = "cpu" if device == "cpu" or (device is None and not devices.visible_gpus()) else "cuda"
-    if device not in (None, "cpu"):
-        devices.require_present(chosen := devices.resolve(str(device)))
-        if (core := devices.core_of(chosen)) is None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = chosen
-        else:
-            backend = "cpu"
-            os.sched_setaffinity(0, {core})
-    run_task(target, arguments or [], backend, Pacer(output.StepPrinter()))
+    Client().retry(task_id)
+    _note_if_no_agent()

@@ -10,15 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 
-from freeride.agents.device import OWNER
 from freeride.bus.devices import core_of
 from freeride.bus.native import HOST_PARKED
 from freeride.bus.page import Page
 from freeride.bus.paths import Paths
-from freeride.client import FINAL_STATES, Client
+from freeride.client import Client
 from freeride.demo.processes import Child
 from freeride.errors import FreeRideError
+from freeride.store.records import FINAL_STATES
 
+OWNER = 1  # each task here has its device to itself
 ENDLESS = str(10**12)
 WARM_STEPS = 6
 START_TIMEOUT_S = 600
@@ -72,6 +73,8 @@ class Submitted:
         status = self.status()
         if status["state"] in FINAL_STATES:
             raise FreeRideError(f"the side task is {status['state']}: {status['reason']}")
+        if status["attempts"] > 1:
+            raise FreeRideError(f"the side task was started again, which spoils the count: {status['reason']}")
         return self._count(lambda: self._client.logs(self.id)) if self._count else int(status["steps"])
 
     def resume(self) -> None:

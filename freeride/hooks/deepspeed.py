@@ -63,6 +63,8 @@ class DeepSpeedAdapter:
         def batch(*args: Any, **kwargs: Any) -> Any:
             self._batch_kind, self._position = kind, 0
             self._thread = get_ident() if self._installed else 0
+            if self._installed and kind == "train_batch":
+                self.lender.mark_iteration(self._engine.global_steps, self._engine)
             try:
                 return run(*args, **kwargs)
             finally:

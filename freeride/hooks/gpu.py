@@ -28,6 +28,12 @@ def torch_index_of(uuid: str) -> int | None:
     return next((i for i in range(sys.modules["torch"].cuda.device_count()) if gpu_uuid(i) == uuid), None)
 
 
+def reserved_bytes(index: int) -> tuple[int, int]:
+    """What torch's allocator holds, and the most that it has held."""
+    reserved = sys.modules["torch"].cuda.memory_stats_as_nested_dict(index).get("reserved_bytes", {}).get("all", {})
+    return reserved.get("current", 0), reserved.get("peak", 0)
+
+
 class GpuQueue:
     """Runs actions, in order, when the GPU reaches them.
 
@@ -37,7 +43,7 @@ class GpuQueue:
 
     def __init__(self, index: int, on_error: Callable[[Exception], None]) -> None:
         self._cuda = sys.modules["torch"].cuda
-        self._index = index
+        self.index = index
         self._on_error = on_error
         self._pending: queue.SimpleQueue[tuple[Any, Callable[[], object]]] = queue.SimpleQueue()
         self._queued = self._finished = 0
@@ -49,7 +55,7 @@ class GpuQueue:
 
     def when_reached(self, action: Callable[[], object], *, spin: bool) -> None:
         """Spinning is exact, and free while the trainer's own thread sleeps in a wait."""
-        stream = self._cuda.current_stream(self._index)
+        stream = self._cuda.current_stream(self.index)
         if self._queued == self._finished and stream.query():
             action()
             return
@@ -66,7 +72,7 @@ class GpuQueue:
 
     def _run(self) -> None:
         try:
-            self._cuda.set_device(self._index)  # or this thread would make a context on GPU 0
+            self._cuda.set_device(self.index)  # or this thread would make a context on GPU 0
             while True:
                 event, action = self._pending.get()
                 event.synchronize()

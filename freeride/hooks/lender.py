@@ -11,7 +11,8 @@ from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
 from freeride.hooks import gpu
 from freeride.hooks.forecast import WORTH_LENDING_NS, Site, Sites
-from freeride.hooks.link import Link
+from freeride.hooks.iterations import Iterations
+from freeride.hooks.link import Link, former_pages
 
 LOOK_FOR_AGENT_NS = 100_000_000
 CHECK_AGENT_NS = 500_000_000
@@ -43,6 +44,7 @@ class Lender:
         self._may_have_gpu = core_of(device) is None
         self._gpu: gpu.GpuQueue | None = None
         self._sites = Sites()
+        self._iterations = Iterations()
         self._link: Link | None = None
         self._check_at_ns = 0
         self._anchor_ns = 0
@@ -59,6 +61,18 @@ class Lender:
         if not self._users:
             self._drop_link()
 
+    def mark_iteration(self, number: int, marker: object = None) -> None:
+        """The trainer's iteration `number` begins. An engine gives itself as `marker`, and step() then has no say."""
+        now_ns = monotonic_ns()
+        if now_ns >= self._check_at_ns:
+            self._check_agent()
+        link = self._link
+        if link is not None and link.lends:
+            try:
+                self._iterations.mark(link.page, number, now_ns, marker)
+            except Exception as error:
+                self._fail(error)
+
     def begin(self, key: Hashable, expected_ns: int = 0, on_stream: bool = False) -> bool:
         """`on_stream` is for a call that returns at once and leaves the GPU waiting, as NCCL's do."""
         if self._wait is not None:
@@ -67,7 +81,7 @@ class Lender:
         if now_ns >= self._check_at_ns:
             self._check_agent()
         link = self._link
-        if link is None or not link.lends:
+        if link is None or not link.lends or link.page.fields.paused:
             return False
         try:
             site = self._sites[key]
@@ -130,6 +144,8 @@ class Lender:
                 self._drop_link()
             if self._link is None:
                 self._link = Link.find(self._paths, self._device)
+            if self._gpu and self._link and self._link.lends and not (fields := self._link.page.fields).paused:
+                fields.reserved_bytes, fields.peak_reserved_bytes = gpu.reserved_bytes(self._gpu.index)
         except (FreeRideError, OSError) as error:  # another agent may come that we can talk to
             warn_once(str(error))
         except Exception as error:
@@ -139,6 +155,7 @@ class Lender:
 
     def _drop_link(self) -> None:
         link, self._link, self._anchor_ns = self._link, None, 0
+        self._iterations = Iterations()
         if link is not None:
             link.drop()
 
@@ -171,6 +188,8 @@ def lender_for(device: str) -> Lender:
 def _disown_all() -> None:
     for lender in _lenders.values():
         lender.disown()
+    while former_pages:
+        former_pages.popitem()[1].resign()
 
 
 os.register_at_fork(after_in_child=_disown_all)

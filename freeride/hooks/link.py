@@ -1,6 +1,8 @@
 """A trainer's connection to the agent of its device, for as long as both live."""
 
+import os
 import threading
+from pathlib import Path
 from time import monotonic_ns
 
 import zmq
@@ -8,6 +10,9 @@ import zmq
 from freeride.bus import events, messages
 from freeride.bus.page import Page, Role
 from freeride.bus.paths import Paths, require_private
+
+# Their locks tell the agent that this process, though detached, still has its memory.
+former_pages: dict[Path, Page] = {}
 
 
 class Link:
@@ -17,6 +22,10 @@ class Link:
         self.lends = page.claim(Role.TRAINER)
         if self.lends:
             page.close()  # an earlier trainer may have died in a bubble
+            page.rest(0)
+            if page.fields.trainer_pid != os.getpid():
+                page.fields.marks_iterations = page.fields.reserved_bytes = page.fields.peak_reserved_bytes = 0
+                page.fields.trainer_pid = os.getpid()
         else:
             page.claim(Role.RIVAL)
         self._socket = events.connect_publisher(paths.events_endpoint)
@@ -54,6 +63,12 @@ class Link:
         with self._socket_lock:
             if self.lends:
                 self.page.close()
+                self.page.rest(0)
             self.lends = False
             self._socket.close()
-            self.page.resign()
+            self.page.claim(Role.FORMER)
+            self.page.give_up(Role.TRAINER)
+            self.page.give_up(Role.RIVAL)
+            if earlier := former_pages.get(self.page.path):
+                earlier.resign()
+            former_pages[self.page.path] = self.page

@@ -11,12 +11,20 @@ MAX_EXPECTED_S = 86400
 _lenders: dict[object, Lender | None] = {}
 # Counts the waits since step(). Until that is first called it stays 0, and a wait is known by its line alone.
 _position = 0
+_iteration = 0
 
 
 def step() -> None:
-    """Marks the start of an iteration, so that waits made by one line of a loop get a forecast each."""
-    global _position
+    """Marks the start of an iteration. Call it equally often on every rank.
+
+    The slowdown budget needs it, and waits made by one line of a loop then get a forecast each.
+    """
+    global _position, _iteration
     _position = 1
+    _iteration += 1
+    for lender in set(_lenders.values()):
+        if lender is not None:
+            lender.mark_iteration(_iteration)
 
 
 def _lender(device: object) -> Lender | None:

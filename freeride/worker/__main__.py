@@ -1,4 +1,4 @@
-"""The process of an iterative task, as the agent starts it: TARGET [ARGUMENT...]."""
+"""The process of an iterative task, as the agent or `run --resume` starts it: TARGET [ARGUMENT...]."""
 
 import contextlib
 import os
@@ -10,16 +10,25 @@ from pathlib import Path
 from freeride.bus import task_environment as variables
 from freeride.bus.page import OWNER_VARIABLE, PAGE_VARIABLE, Page
 from freeride.errors import FreeRideError
-from freeride.worker.pacing import GatedPacer, WholeStepPacer
+from freeride.units import parse_duration_s
+from freeride.worker.pacing import GatedPacer, Pacer, StepPrinter, WholeStepPacer
 from freeride.worker.runner import run_task
 
 
-def main() -> None:
+def _pacer() -> Pacer:
+    if PAGE_VARIABLE not in os.environ:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # `run --resume` turns Ctrl-C into SIGTERM
+        return Pacer(StepPrinter())
     page, owner = Page(Path(os.environ[PAGE_VARIABLE])), int(os.environ[OWNER_VARIABLE])
-    pacer = (GatedPacer if os.environ[variables.GATED] == "1" else WholeStepPacer)(page, owner)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that a cancelled task cleans up
+    step_limit_ns = int(parse_duration_s(os.environ.get(variables.STEP_LIMIT, "0")) * 1e9)
+    kind = GatedPacer if os.environ[variables.GATED] == "1" else WholeStepPacer
+    return kind(page, owner, step_limit_ns, int(os.environ[variables.OVERRUNS]))
+
+
+def main() -> None:
     try:
-        run_task(sys.argv[1], sys.argv[2:], os.environ[variables.BACKEND], pacer)
+        checkpoint_dir = Path(os.environ[variables.CHECKPOINT_DIR])
+        run_task(sys.argv[1], sys.argv[2:], os.environ[variables.BACKEND], _pacer(), checkpoint_dir)
     except Exception as error:
         if isinstance(error, FreeRideError):
             print(summary := str(error), file=sys.stderr)

@@ -1,42 +1,143 @@
 """The `ctx` that a task is given."""
 
-import asyncio
-import operator
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+import os
+import signal
+import sys
+from collections.abc import AsyncIterable, Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
 
-from freeride.worker import cuda
+from freeride.errors import FreeRideError
+from freeride.worker import cuda, state
+from freeride.worker.checkpoints import Checkpoints
+from freeride.worker.loops import Steps, length_of
+from freeride.worker.outputs import Output
 from freeride.worker.pacing import Pacer
 
 Item = TypeVar("Item")
+
+# Checkpoints take about one part in this many of a task's time. Cheap ones come sooner while it is young.
+SAVE_COST_FACTOR = 200
+SAVE_INTERVAL_NS = (250_000_000, 1_800_000_000_000)
+CHEAP_SAVE_NS = 50_000_000
+YOUTH_FACTOR = 3
+# For the first checkpoint, whose cost is not known yet.
+SAVE_NS_PER_BYTE = 2
 
 
 class Context:
     """`device` is "cuda" or "cpu". A task sees only its own GPU."""
 
-    def __init__(self, device: str, pacer: Pacer) -> None:
+    def __init__(self, device: str, pacer: Pacer, checkpoints: Checkpoints | None = None) -> None:
         self.device = device
         self._pacer = pacer
+        self._checkpoints = checkpoints or Checkpoints()
         self._wait_for_device: Callable[[], None] = cuda.synchronize if device == "cuda" else lambda: None
         self._fence = cuda.StepFence() if device == "cuda" and pacer.may_run_ahead else None
         self._steps = 0  # handed out and returned; the GPU may still be at the last
         self._total: int | None = None
         self._in_step = False
+        self._open_loops = 0
+        self._loops: list[int] = []
+        self._loop_length: int | None = None
+        self._must_leave = False
+        self._first_step_ns: int | None = None
+        self._save_at_ns = 0
+        self._has_sized_its_state = False
 
     def setup(self) -> "Setup":
         """A `with` or `async with` block for the first use of the device. It starts in the longest bubble."""
         return Setup(self)
 
-    def steps(self, items: Iterable[Item] | AsyncIterable[Item], total: int | None = None) -> "Steps[Item]":
-        """Hands out `items` in bubbles, to `for` or `async for`. `total` is for items that have no length."""
-        try:
-            total = operator.length_hint(items) if total is None else total
-        except OverflowError:
-            total = None
+    def state(self, **objects: object) -> None:
+        """Saves these with each checkpoint, and restores them on a resume.
+
+        Each has state_dict() and load_state_dict(), or is a dict, list or set.
+        """
+        if self._open_loops:
+            raise FreeRideError("call ctx.state() outside ctx.steps(), or a resume would skip it")
+        self._checkpoints.add_state(objects)
+
+    def output(self, path: str | os.PathLike[str], *, whole: bool = False) -> Output:
+        """A file of lines that is committed with each checkpoint. With `whole`, it appears only when complete."""
+        return self._checkpoints.add_output(Path(path).resolve(), whole=whole)
+
+    def steps(self, items: Iterable[Item] | AsyncIterable[Item], total: int | None = None) -> Steps[Item]:
+        """Hands out `items` in bubbles, to `for` or `async for`. `total` is for items that have no length.
+
+        A resume passes over those that are done. Items that were given to state() keep their own place instead.
+        """
+        length = length_of(items, total)
         self._end_step()
-        self._total = self._steps + total if total and self._steps + total < 2**63 else None
+        self._total = self._steps + length if length and self._steps + length < 2**63 else None
         self._settle()
-        return Steps(self, items)
+        return Steps(self, items, length)
+
+    def _open_loop(self, items: object, length: int | None) -> tuple[int, bool | None]:
+        self._open_loops += 1
+        if self._open_loops > 1:
+            return 0, None
+        keeps_its_place = any(items is each for each in self._checkpoints.objects.values())
+        self._loop_length = None if keeps_its_place else length
+        if (saved := self._checkpoints.resumes_from) is None:
+            self._loops.append(0)
+            return 0, None
+        self._loops.append(count := saved.loops[len(self._loops)])
+        self._steps += count
+        is_last = len(self._loops) == len(saved.loops)
+        if is_last and self._loop_length != saved.last_loop_length:
+            raise FreeRideError(
+                f"ctx.steps() got {length} items, and {saved.last_loop_length} before the checkpoint: a resume needs "
+                "the same items, and skips those that are done; if the input has changed, submit the task anew"
+            )
+        return 0 if keeps_its_place else count, is_last
+
+    def _arrive(self) -> None:
+        assert self._checkpoints.resumes_from is not None
+        self._steps = self._checkpoints.resumes_from.steps
+        self._checkpoints.arrive()
+        self._settle()
+
+    def _close_loop(self, *, left_in_an_item: bool) -> None:
+        self._open_loops -= 1
+        if left_in_an_item:
+            self._loops[-1] += 1
+        self._pacer.outside_steps()
+
+    def _item_done(self) -> None:
+        self._loops[-1] += 1
+        if self._checkpoints.is_wanted and self._open_loops == 1:
+            now_ns = self._pacer.granted_ns()
+            if self._first_step_ns is None:
+                self._first_step_ns, self._save_at_ns = now_ns, now_ns + SAVE_INTERVAL_NS[0]
+            if self._must_leave or now_ns >= self._save_at_ns:
+                self._save(now_ns - self._first_step_ns)
+        if self._must_leave:
+            sys.exit(128 + signal.SIGTERM)
+
+    def _save(self, age_ns: int) -> None:
+        self._settle()
+        start_ns = self._pacer.running_ns()
+        with self._pacer.saving():
+            captured = self._checkpoints.capture()
+            cost_ns = 0 if self._has_sized_its_state else state.array_bytes(captured) * SAVE_NS_PER_BYTE
+            self._has_sized_its_state = True
+            if self._must_leave or cost_ns < CHEAP_SAVE_NS:
+                try:
+                    self._checkpoints.save(captured, self._steps, list(self._loops), self._loop_length)
+                except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
+                    print(f"freeride: a checkpoint failed, and the task goes on: {error}", file=sys.stderr)
+                cost_ns = self._pacer.running_ns() - start_ns
+        interval_ns = SAVE_COST_FACTOR * cost_ns
+        if cost_ns < CHEAP_SAVE_NS:
+            interval_ns = min(interval_ns, YOUTH_FACTOR * age_ns)
+        self._save_at_ns = self._pacer.granted_ns() + min(max(SAVE_INTERVAL_NS[0], interval_ns), SAVE_INTERVAL_NS[1])
+
+    def _leave(self) -> None:
+        """On SIGTERM: after the present step if that lets it be saved, or else at once."""
+        if not (self._checkpoints.can_save and self._open_loops):
+            sys.exit(128 + signal.SIGTERM)
+        self._must_leave = True
 
     def _begin_step(self) -> None:
         # The item has been fetched by now, so a loader's work overlaps the GPU's work on the last step.
@@ -59,10 +160,13 @@ class Context:
         """Also counts a step that the task left by `break` or `return`."""
         self._end_step()
         self._wait_for_device()
-        self._pacer.report(self._steps, self._total)
+        if self._checkpoints.resumes_from is None:
+            self._pacer.report(self._steps, self._total)
 
     def _finish(self) -> None:
         self._settle()
+        with self._pacer.saving():
+            self._checkpoints.finish(self._steps)
         self._pacer.report(self._steps, self._steps)
 
 
@@ -83,29 +187,3 @@ class Setup:
 
     async def __aexit__(self, exception_type: object, *details: object) -> None:
         self.__exit__(exception_type)
-
-
-class Steps(Generic[Item]):
-    def __init__(self, context: Context, items: Iterable[Item] | AsyncIterable[Item]) -> None:
-        self._context = context
-        self._items = items
-
-    def __iter__(self) -> Iterator[Item]:
-        if not isinstance(self._items, Iterable):
-            raise TypeError(f"ctx.steps() got {type(self._items).__name__}: `for` needs an iterable, not an async one")
-        for item in self._items:
-            self._context._begin_step()
-            yield item
-        self._context._settle()
-
-    async def __aiter__(self) -> AsyncIterator[Item]:
-        if not isinstance(self._items, AsyncIterable):
-            for item in self:
-                yield item
-                await asyncio.sleep(0)  # the task's other coroutines get a turn in every step
-            return
-        async for item in self._items:
-            self._context._begin_step()
-            yield item
-            await asyncio.sleep(0)
-        self._context._settle()

@@ -1,15 +1,38 @@
 """When a task may take its next step."""
 
+import contextlib
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic_ns
 
 from freeride.bus import native
 from freeride.bus.page import Page
+from freeride.units import format_steps
 
 STEP_WINDOW = 8
 # Lets the task reach the doorbell before its lease ends, so that it needs no signal.
 PARK_MARGIN_NS = 150_000
+# A step has hung once it has been granted this long, and this many times as long as any before it.
+FIRST_STEPS_LIMIT_NS = 600_000_000_000
+STEP_LIMIT_NS = 30_000_000_000
+STEP_LIMIT_FACTOR = 50
+FIRST_STEPS = 3
+AFTER_AN_OVERRUN_FACTOR = 10
+
+
+class StepPrinter:
+    """Progress on stderr: rewritten in place on a terminal, a line now and then elsewhere."""
+
+    def __init__(self) -> None:
+        self._on_terminal = sys.stderr.isatty()
+        self._interval_ns = 200_000_000 if self._on_terminal else 10_000_000_000
+        self._due_ns = monotonic_ns() + min(self._interval_ns, 1_000_000_000)
+
+    def __call__(self, steps: int, total: int | None) -> None:
+        if (now_ns := monotonic_ns()) >= self._due_ns:
+            self._due_ns = now_ns + self._interval_ns
+            print(f"step {format_steps(steps, total)}", end="\x1b[K\r" if self._on_terminal else "\n", file=sys.stderr)
 
 
 class Pacer:
@@ -20,6 +43,18 @@ class Pacer:
     def __init__(self, report: Callable[[int, int | None], None]) -> None:
         self.report = report
 
+    def granted_ns(self) -> int:
+        """A coarse clock that stands still while the task is paused."""
+        return monotonic_ns()
+
+    def running_ns(self) -> int:
+        """An exact one, for work that does not wait for a lease."""
+        return monotonic_ns()
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        yield
+
     def before_setup(self) -> None:
         pass
 
@@ -29,16 +64,51 @@ class Pacer:
     def after_step(self) -> None:
         pass
 
+    def outside_steps(self) -> None:
+        pass
+
     def finish(self) -> None:
         pass
 
 
 class _LeasePacer(Pacer):
-    def __init__(self, page: Page, owner: int) -> None:
+    def __init__(self, page: Page, owner: int, step_limit_ns: int | None = None, overruns: int = 0) -> None:
         super().__init__(self._report)
         self._page = page
         self._owner = owner
         self._slot = page.slot(owner)
+        self._step_limit_ns = step_limit_ns
+        self._leniency: int = AFTER_AN_OVERRUN_FACTOR**overruns
+        self._steps = self._began_ns = self._longest_ns = 0
+
+    def granted_ns(self) -> int:
+        return int(self._slot.granted_ns)
+
+    def running_ns(self) -> int:
+        return monotonic_ns() - int(self._slot.stopped_ns)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        self._slot.saving = 1
+        try:
+            yield
+        finally:
+            self._slot.saving = 0
+
+    def _time_the_step(self) -> None:
+        least_ns = FIRST_STEPS_LIMIT_NS if self._steps < FIRST_STEPS else STEP_LIMIT_NS
+        limit_ns = self._step_limit_ns or self._leniency * max(least_ns, STEP_LIMIT_FACTOR * self._longest_ns)
+        self._began_ns = self._slot.granted_ns
+        self._slot.step_due_ns = self._began_ns + limit_ns
+
+    def after_step(self) -> None:
+        self._steps += 1
+        if self._steps > 1:  # the first step warms up
+            self._longest_ns = max(self._longest_ns, self._slot.granted_ns - self._began_ns)
+        self._slot.step_due_ns = 0
+
+    def outside_steps(self) -> None:
+        self._slot.step_due_ns = 0
 
     def _report(self, steps: int, total: int | None) -> None:
         self._slot.steps = steps
@@ -62,6 +132,10 @@ class GatedPacer(_LeasePacer):
     _ran_ahead_after = -1
 
     def before_step(self) -> None:
+        self._await_turn()
+        self._time_the_step()
+
+    def _await_turn(self) -> None:
         slot = self._slot
         if slot.host == native.HOST_HELD:
             if self._page.owner == self._owner:
@@ -78,21 +152,21 @@ class WholeStepPacer(_LeasePacer):
 
     may_run_ahead = False
 
-    def __init__(self, page: Page, owner: int) -> None:
-        super().__init__(page, owner)
+    def __init__(self, page: Page, owner: int, step_limit_ns: int | None = None, overruns: int = 0) -> None:
+        super().__init__(page, owner, step_limit_ns, overruns)
         self._lengths_ns: deque[int] = deque(maxlen=STEP_WINDOW)
         self._need_ns = native.NEED_LONGEST
-        self._steps = 0
         self._started_ns = 0
 
     def before_step(self) -> None:
         self._await_lease(self._need_ns)
-        self._started_ns = monotonic_ns() - self._slot.stopped_ns
+        self._time_the_step()
+        self._started_ns = self.running_ns()
 
     def after_step(self) -> None:
-        self._steps += 1
+        super().after_step()
         if self._steps == 2:
             self._lengths_ns.clear()  # the first step warms up
-        self._lengths_ns.append(max(0, monotonic_ns() - self._slot.stopped_ns - self._started_ns))
+        self._lengths_ns.append(max(0, self.running_ns() - self._started_ns))
         long_step_ns = sorted(self._lengths_ns)[-2 if len(self._lengths_ns) > 3 else -1]
         self._need_ns = long_step_ns * 21 // 20 + PARK_MARGIN_NS

@@ -35,10 +35,10 @@ def _split(target: str) -> tuple[Path, str]:
     return Path(file), function
 
 
-def check(target: str, arguments: Sequence[str]) -> None:
+def check(target: str, arguments: Sequence[str], *, with_files: bool = True) -> None:
     """Finds what mistakes it can without running any of the user's code."""
     if target in BUILT_IN:
-        load(target, arguments)
+        load(target, arguments, with_files=with_files)
         return
     file, function = _split(target)
     try:
@@ -50,7 +50,9 @@ def check(target: str, arguments: Sequence[str]) -> None:
         raise FreeRideError(f"{file} has no function {function!r}: name one that is marked @freeride.task")
 
 
-def load(target: str, arguments: Sequence[str]) -> tuple[Callable[..., Any], inspect.BoundArguments]:
+def load(
+    target: str, arguments: Sequence[str], *, with_files: bool = True
+) -> tuple[Callable[..., Any], inspect.BoundArguments]:
     if target in BUILT_IN:
         module_name, name = BUILT_IN[target].split(":")
         module = importlib.import_module(module_name)
@@ -61,7 +63,7 @@ def load(target: str, arguments: Sequence[str]) -> tuple[Callable[..., Any], ins
     if not is_task(function):
         raise FreeRideError(f"{target} is not a task: it must be a function marked @freeride.task")
     bound = bind_arguments(function, target, arguments)
-    if target in BUILT_IN:
+    if target in BUILT_IN and with_files:
         module.check(**dict(list(bound.arguments.items())[1:]))
     return function, bound
 

@@ -1,29 +1,14 @@
 /* The driver calls that give the GPU work, each in its legacy and its per-thread-stream form. */
-#include "../page.h"
 #include "gate.h"
+#include "memory.h"
+#include "task.h"
+#include "wrap.h"
 
 /* Each takes about a stride: over PCIe, and within the device. */
 #define HOST_PIECE_BYTES ((size_t)8 << 20)
 #define DEVICE_PIECE_BYTES ((size_t)256 << 20)
-#define PER_THREAD_VERSION 7000
 
 #define UNPACK(...) __VA_ARGS__
-
-#define WRAP_FORM(name, base, since, is_per_thread, parameters, ...)                \
-    FR_EXPORT CUresult name parameters {                                            \
-        static _Atomic any_function cache;                                          \
-        CUresult(*real) parameters = (CUresult(*) parameters)driver_function(&cache, #name); \
-        const bool per_thread = is_per_thread;                                      \
-        CUresult result = CUDA_ERROR_NOT_FOUND;                                     \
-        if (real) { __VA_ARGS__ }                                                   \
-        return result;                                                              \
-    }                                                                               \
-    REGISTER_HOOK(name, base, since, is_per_thread)
-
-/* `abi` is the suffix of the exported name, and `form` that of its per-thread twin. */
-#define WRAP(base, abi, form, parameters, ...)                          \
-    WRAP_FORM(base##abi, base, 3020, false, parameters, __VA_ARGS__);   \
-    WRAP_FORM(base##abi##form, base, PER_THREAD_VERSION, true, parameters, __VA_ARGS__)
 
 #define GATED(stream, key, arguments)                     \
     gate_pass pass = gate_enter(stream, per_thread, key); \
@@ -60,7 +45,7 @@ WRAP(cuLaunchKernelEx, , _ptsz, (const CUlaunchConfig *config, CUfunction kernel
 
 /* A captured graph has its own waits inside. */
 WRAP(cuGraphLaunch, , _ptsz, (void *graph, CUstream stream),
-     GATED(stream, GATE_UNTIMED, (graph, stream)) gate_mark_end(pass););
+     GATED(stream, GATE_UNTIMED, (graph, stream)));
 
 static bool on_device(CUdeviceptr pointer) {
     unsigned type = 0;
@@ -114,7 +99,11 @@ FR_EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
     unsigned flags;
     int active = 1;
     DRIVER(cuDevicePrimaryCtxGetState, (int, unsigned *, int *), device, &flags, &active);
-    if (!active) gate_await_long_bubble();
+    if (!active) {
+        task_require_mps(device);
+        gate_await_long_bubble();
+        if (!memory_admit_context()) return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     return DRIVER(cuDevicePrimaryCtxRetain, (CUcontext *, int), context, device);
 }
 REGISTER_HOOK(cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, 0, false);

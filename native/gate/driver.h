@@ -12,6 +12,7 @@ typedef void *CUstream, *CUevent, *CUfunction, *CUcontext;
 
 #define CUDA_SUCCESS 0
 #define CUDA_ERROR_INVALID_VALUE 1
+#define CUDA_ERROR_OUT_OF_MEMORY 2
 #define CUDA_ERROR_NOT_FOUND 500
 #define CUDA_ERROR_NOT_READY 600
 #define CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED 712
@@ -26,6 +27,8 @@ typedef void *CUstream, *CUevent, *CUfunction, *CUcontext;
 #define CU_STREAM_WAIT_VALUE_EQ 1u
 #define CU_POINTER_ATTRIBUTE_MEMORY_TYPE 2
 #define CU_MEMORYTYPE_DEVICE 2u
+#define CU_MEM_LOCATION_TYPE_DEVICE 1
+#define CU_DEVICE_ATTRIBUTE_MPS_ENABLED 133
 
 typedef struct {
     int operation;
@@ -42,6 +45,11 @@ typedef struct {
     void *attributes;
     unsigned attribute_count;
 } CUlaunchConfig;
+
+/* The start of the driver's structure. */
+typedef struct {
+    int type, handle_types, location_type, location_id;
+} CUmemAllocationProp;
 
 typedef void (*any_function)(void);
 

@@ -1,56 +1,53 @@
 #include "gate.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "../page.h"
+#include "task.h"
 
 /* The forecast GPU time between two waits: what a task may still run after a close. */
 #define STRIDE_NS 300000u
 #define LANES 64u
-#define EXIT_CANNOT_GATE 70
+#define EXIT_PATIENCE_NS 2000000000u
 
 typedef struct {
     uintptr_t stream;
     uint64_t since_wait_ns, last_key;
     uint32_t doorbell; /* as it read at the last wait */
+    uint32_t number;   /* in the slot */
     bool has_waited;
 } lane;
-
-static pthread_once_t page_once = PTHREAD_ONCE_INIT;
-static fr_page *page; /* NULL outside a side task, where every call just passes through */
-static fr_slot *slot;
-static uint32_t owner;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned long long context_id;
 static CUdeviceptr page_on_device;
 static lane lanes[LANES];
 static unsigned next_lane;
+static _Atomic uint32_t mark_count;
+static pid_t context_pid;
 
-/* Running on without the gate would slow the trainer, and nobody would be told. */
 static _Noreturn void refuse(const char *what, CUresult result) {
-    fprintf(stderr, "freeride: cannot gate this task: %s (CUDA error %d). The gate needs a driver for "
-            "CUDA 12 or later; --no-gate runs without it.\n", what, result);
-    _exit(EXIT_CANNOT_GATE);
+    task_refuse("cannot gate this task: %s (CUDA error %d). The gate needs a driver for CUDA 12 or later; "
+                "--no-gate runs without it.", what, result);
 }
 
-static void map_page(void) {
-    if (!getenv("FREERIDE_PAGE")) return;
-    if (!(page = fr_page_from_environment(&owner))) refuse("its page is gone", CUDA_SUCCESS);
-    slot = fr_slot_of(page, owner);
+/* No stream wait holds the end of a context either, and an MPS client must not end with work in flight. */
+static void end_in_a_bubble(void) {
+    if (getpid() != context_pid) return;
+    if (task.under_mps) DRIVER(cuCtxSynchronize, (void), );
+    fr_await_lease(task.page, task.owner, FR_NEED_LONGEST, false, fr_now_ns() + EXIT_PATIENCE_NS);
 }
 
 static void register_page(void) {
     int mode = CU_STREAM_CAPTURE_MODE_RELAXED; /* the first launch of all may be a captured one */
     DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &mode);
-    CUresult result = DRIVER(cuMemHostRegister_v2, (void *, size_t, unsigned), page, FR_PAGE_BYTES,
+    CUresult result = DRIVER(cuMemHostRegister_v2, (void *, size_t, unsigned), task.page, FR_PAGE_BYTES,
                              CU_MEMHOSTREGISTER_PORTABLE_AND_DEVICEMAP);
     if (result == CUDA_SUCCESS || result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
-        result = DRIVER(cuMemHostGetDevicePointer_v2, (CUdeviceptr *, void *, unsigned), &page_on_device, page, 0);
+        result = DRIVER(cuMemHostGetDevicePointer_v2, (CUdeviceptr *, void *, unsigned), &page_on_device,
+                        task.page, 0);
     if (result != CUDA_SUCCESS) refuse("the GPU cannot map the page", result);
     DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &mode);
 }
@@ -71,6 +68,8 @@ static bool follow_context(CUstream stream) {
         DRIVER(cuCtxPushCurrent_v2, (CUcontext), context);
         register_page();
         DRIVER(cuCtxPopCurrent_v2, (CUcontext *), &context);
+        if (!context_pid) atexit(end_in_a_bubble);
+        context_pid = getpid();
         context_id = id;
         memset(lanes, 0, sizeof lanes);
     }
@@ -83,12 +82,12 @@ static lane *lane_of(CUstream stream) {
     for (unsigned i = 0; i < LANES; i++)
         if (lanes[i].stream == id) return &lanes[i];
     lane *reused = &lanes[next_lane++ % LANES];
-    *reused = (lane){.stream = id};
+    *reused = (lane){.stream = id, .number = 1 + task.slot->lane_count++ % (FR_LANES - 1)};
     return reused;
 }
 
 static CUstreamMemOp write_mark(uint32_t mark) {
-    CUdeviceptr address = page_on_device + (CUdeviceptr)((char *)&slot->gpu_mark - (char *)page);
+    CUdeviceptr address = page_on_device + (CUdeviceptr)((char *)&task.slot->gpu_mark - (char *)task.page);
     return (CUstreamMemOp){.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32, .address = address, .value = mark};
 }
 
@@ -100,20 +99,20 @@ static void queue_operations(CUstream stream, CUstreamMemOp *operations, unsigne
         refuse("the GPU cannot wait on memory", result);
 }
 
-static void queue_wait(CUstream stream) {
-    uint32_t number = ++slot->gpu_queued;
+static void queue_wait(CUstream stream, uint32_t lane_number) {
+    uint32_t mark = fr_mark(lane_number, ++mark_count);
     CUstreamMemOp operations[] = {
-        write_mark(2 * number),
-        {CU_STREAM_MEM_OP_WAIT_VALUE_32, page_on_device, owner, CU_STREAM_WAIT_VALUE_EQ, {0}},
-        write_mark(2 * number + 1),
+        write_mark(mark),
+        {CU_STREAM_MEM_OP_WAIT_VALUE_32, page_on_device, task.owner, CU_STREAM_WAIT_VALUE_EQ, {0}},
+        write_mark(mark + 1),
     };
     queue_operations(stream, operations, sizeof operations / sizeof *operations);
+    if (lane_number) task.slot->lane_marks[lane_number] = mark;
 }
 
 gate_pass gate_enter(CUstream stream, bool per_thread, uint64_t key) {
-    pthread_once(&page_once, map_page);
     if (!stream) stream = per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
-    if (!page || !follow_context(stream)) return (gate_pass){0};
+    if (!task_find() || !task.gated || !follow_context(stream)) return (gate_pass){0};
     int capturing = 0;
     DRIVER(cuStreamIsCapturing, (CUstream, int *), stream, &capturing);
 
@@ -124,7 +123,7 @@ gate_pass gate_enter(CUstream stream, bool per_thread, uint64_t key) {
     bool due = false;
     uint64_t cost_ns = key == GATE_UNTIMED ? 0 : timing_forecast_ns(key_in_place, &due);
     if (!cost_ns) cost_ns = capturing && key != GATE_UNTIMED ? STRIDE_NS / 4 : STRIDE_NS;
-    uint32_t doorbell = slot->doorbell;
+    uint32_t doorbell = task.slot->doorbell;
     /* After a close, an idle stream has no wait ahead of it, whatever is left of its stride. */
     bool unguarded = !capturing && (!lane->has_waited || lane->doorbell != doorbell);
     bool must_wait = unguarded || lane->since_wait_ns + cost_ns > STRIDE_NS;
@@ -132,21 +131,24 @@ gate_pass gate_enter(CUstream stream, bool per_thread, uint64_t key) {
     lane->last_key = key;
     lane->doorbell = doorbell;
     lane->has_waited = !capturing;
+    uint32_t lane_number = capturing ? 0 : lane->number;
     pthread_mutex_unlock(&lock);
 
-    if (must_wait) queue_wait(stream);
-    return (gate_pass){stream, due && !capturing ? timing_start(key_in_place, stream) : NULL};
+    if (must_wait) queue_wait(stream, lane_number);
+    stopwatch *watch = due && !capturing ? timing_start(key_in_place, stream) : NULL;
+    return (gate_pass){stream, watch, cost_ns >= STRIDE_NS ? lane_number : 0};
 }
 
-void gate_leave(gate_pass pass) { timing_stop(pass.watch, pass.stream); }
-
-void gate_mark_end(gate_pass pass) {
-    if (!pass.stream) return;
-    CUstreamMemOp mark = write_mark(2 * ++slot->gpu_queued);
-    queue_operations(pass.stream, &mark, 1);
+void gate_leave(gate_pass pass) {
+    timing_stop(pass.watch, pass.stream);
+    if (!pass.lane_to_mark) return;
+    uint32_t mark = fr_mark(pass.lane_to_mark, ++mark_count);
+    CUstreamMemOp operation = write_mark(mark);
+    queue_operations(pass.stream, &operation, 1);
+    task.slot->lane_marks[pass.lane_to_mark] = mark;
 }
 
 void gate_await_long_bubble(void) {
-    pthread_once(&page_once, map_page);
-    while (page && !fr_await_lease(page, owner, FR_NEED_LONGEST, false, FR_FOREVER)) {}
+    if (!task_find() || !task.gated) return;
+    while (!fr_await_lease(task.page, task.owner, FR_NEED_LONGEST, false, FR_FOREVER)) {}
 }

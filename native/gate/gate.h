@@ -9,6 +9,7 @@
 typedef struct {
     CUstream stream;
     stopwatch *watch;
+    uint32_t lane_to_mark; /* the end of long or unknown work is marked, since no later wait may say so */
 } gate_pass;
 
 static inline uint64_t gate_hash(uint64_t hash, uint64_t value) {
@@ -19,8 +20,6 @@ static inline uint64_t gate_hash(uint64_t hash, uint64_t value) {
 /* These two go around each call that queues GPU work. Work with the same key takes the same time. */
 gate_pass gate_enter(CUstream stream, bool per_thread, uint64_t key);
 void gate_leave(gate_pass pass);
-/* Tells the supervisor that all work queued so far has ended, where no later wait may say so. */
-void gate_mark_end(gate_pass pass);
 /* Blocks the host until the longest bubble begins, for work that no stream wait can hold. */
 void gate_await_long_bubble(void);
 

@@ -4,6 +4,6 @@
 
 #include "../page.h"
 
-_Noreturn void enforce_leases(fr_page *page, uint32_t owner, bool gated);
+_Noreturn void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core);
 
 #endif

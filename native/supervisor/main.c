@@ -1,8 +1,9 @@
-/* freeride-supervisor CORE GATED COMMAND...
+/* freeride-supervisor CORE CLAIM LOG_PREFIX LOG_SEGMENT COMMAND...
  *
- * Runs one side task and outlives all its processes. CORE is the core to pin it to, or -1.
- * stdin is a pipe from the agent: 'T' asks for SIGTERM, and its end (the agent closed it, or died)
- * for SIGKILL. stdout gets two lines, the task's pid and its exit code. stderr is the task's log.
+ * Runs one side task and outlives all its processes. CORE is the core to pin it to, or -1. CLAIM is the
+ * descriptor of the lock that keeps anyone from running the task a second time meanwhile.
+ * stdin is a pipe from the agent: 'T' asks for SIGTERM to every process, 't' to the first alone, and its
+ * end (the agent closed it, or died) for SIGKILL. stdout gets two lines, the task's pid and its exit code.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -16,29 +17,42 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "leases.h"
+#include "log.h"
+#include "memory.h"
+#include "mps.h"
 #include "tree.h"
 
 #define RESCAN_MS 200
+#define ENDING_MS 10
+#define MPS_RETRY_MS 1000
+#define LOG_PATIENCE_S 10
 #define EXIT_CANNOT_RUN 127
+#define IOPRIO_WHO_PROCESS 1
+#define IOPRIO_LOWEST_BEST_EFFORT (2 << 13 | 7)
+
+enum { CORE = 1, CLAIM, LOG_PREFIX, LOG_SEGMENT, COMMAND };
 
 static fr_page *page;
 static uint32_t owner;
-static bool gated;
+static bool gated, under_mps;
+static int core, output[2];
 
 static _Noreturn void die(const char *what) {
     fprintf(stderr, "freeride: %s: %s\n", what, strerror(errno));
     _exit(EXIT_CANNOT_RUN);
 }
 
-static void yield_to_the_trainer(int core) {
+static void yield_to_the_trainer(void) {
     setpriority(PRIO_PROCESS, 0, 19);
-    /* The scheduler weighs sessions against each other first, where it groups by session. */
-    int autogroup = open("/proc/self/autogroup", O_WRONLY | O_CLOEXEC);
-    if (autogroup >= 0) dprintf(autogroup, "19");
+    int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    if (score >= 0) dprintf(score, "1000");
+    syscall(SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_LOWEST_BEST_EFFORT);
     if (core < 0) return;
     cpu_set_t cores;
     CPU_ZERO(&cores);
@@ -48,37 +62,39 @@ static void yield_to_the_trainer(int core) {
 }
 
 /* Each time we ran on the trainer's core, the scheduler could hand the task a whole tick after us. */
-static void keep_off(int core) {
+static void keep_off_the_core(void) {
     cpu_set_t cores;
     if (core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
     CPU_CLR((size_t)core, &cores);
     sched_setaffinity(0, sizeof cores, &cores); /* fails, harmlessly, if that was the only one */
 }
 
-static _Noreturn void become_the_task(int core, int ready, char **command) {
+static _Noreturn void become_the_task(int ready, char **command) {
     setsid();
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (!under_mps) prctl(PR_SET_PDEATHSIG, SIGKILL);
     close(ready);
     for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(STDERR_FILENO, STDOUT_FILENO);
-    yield_to_the_trainer(core);
+    dup2(output[1], STDOUT_FILENO);
+    dup2(output[1], STDERR_FILENO);
+    yield_to_the_trainer();
     fr_slot *slot = fr_slot_of(page, owner);
     while (slot->host == FR_HOST_HELD && !fr_await_lease(page, owner, 0, false, FR_FOREVER)) {}
     execvp(command[0], command);
     die(command[0]);
 }
 
-static pid_t start_task(int core, char **command) {
+static pid_t start_task(char **command) {
     int ready[2];
-    if (pipe2(ready, O_CLOEXEC)) die("pipe");
+    if (pipe2(ready, O_CLOEXEC) || pipe2(output, O_CLOEXEC)) die("pipe");
     pid_t task = fork();
     if (task < 0) die("fork");
-    if (task == 0) become_the_task(core, ready[1], command);
+    if (task == 0) become_the_task(ready[1], command);
     close(ready[1]);
+    close(output[1]);
     char unused; /* its group must exist before we signal it */
     if (read(ready[0], &unused, 1) < 0) die("read");
     close(ready[0]);
@@ -87,7 +103,31 @@ static pid_t start_task(int core, char **command) {
 
 static void *lease_thread(void *unused) {
     (void)unused;
-    enforce_leases(page, owner, gated);
+    enforce_leases(page, owner, gated, core >= 0);
+}
+
+static void *log_thread(void *argv) {
+    log_copy(output[0], ((char **)argv)[LOG_PREFIX], strtoul(((char **)argv)[LOG_SEGMENT], NULL, 10));
+    return NULL;
+}
+
+/* False if no process would take notice, so that there is nothing to wait for. */
+static bool ask_to_end(void) {
+    tree_rescan();
+    if (under_mps) return mps_ask_to_end();
+    tree_signal(SIGTERM);
+    return true;
+}
+
+/* Returns how soon to look again. */
+static int kill_the_task(void) {
+    static bool contexts_ended;
+    fr_slot *slot = fr_slot_of(page, owner);
+    slot->frozen = 1;
+    fr_doorbell_ring(&slot->doorbell);
+    if (under_mps && !contexts_ended && !(contexts_ended = mps_end_clients())) return MPS_RETRY_MS;
+    tree_signal(SIGKILL);
+    return ENDING_MS;
 }
 
 /* Reaps what has exited. Returns false once no child is left. */
@@ -106,14 +146,25 @@ static int supervise(pid_t task, int signals) {
     struct pollfd sources[] = {{STDIN_FILENO, POLLIN, 0}, {signals, POLLIN, 0}};
     bool task_exited = false, must_end = false;
     int exit_code = 0;
+    fr_slot *slot = fr_slot_of(page, owner);
+    uint64_t rescan_ns = 0;
     while (reap(task, &task_exited, &exit_code)) {
-        tree_rescan();
         must_end |= task_exited;
-        if (must_end) tree_signal(SIGKILL);
-        if (poll(sources, 2, must_end ? 10 : RESCAN_MS) <= 0) continue;
+        if (must_end || fr_now_ns() >= rescan_ns) {
+            size_t size = tree_size();
+            tree_rescan();
+            if (size != tree_size()) fr_doorbell_ring(&slot->doorbell);
+            memory_forget_the_dead(slot);
+            rescan_ns = fr_now_ns() + RESCAN_MS * 1000000u;
+        }
+        int wait_ms = must_end ? 0 : memory_watch_ms(slot, RESCAN_MS);
+        must_end |= slot->host_refused_bytes != 0;
+        if (must_end) wait_ms = kill_the_task();
+        if (poll(sources, 2, wait_ms) <= 0) continue;
         char request;
         if (sources[0].revents && read(STDIN_FILENO, &request, 1) == 1) {
-            tree_signal(SIGTERM);
+            if (request == 'T') must_end |= !ask_to_end();
+            else if (!task_exited) kill(task, SIGTERM);
         } else if (sources[0].revents) {
             must_end = true;
             sources[0].fd = -1;
@@ -127,9 +178,12 @@ static int supervise(pid_t task, int signals) {
 
 int main(int argc, char **argv) {
     errno = EINVAL;
-    if (argc < 4) die("the supervisor is started by the agent");
+    if (argc <= COMMAND) die("the supervisor is started by the agent");
     if (!(page = fr_page_from_environment(&owner))) die("cannot map the device's page");
-    gated = atoi(argv[2]);
+    gated = fr_variable_is("FREERIDE_GATED", "1");
+    under_mps = fr_variable_is("FREERIDE_SHARING", "mps");
+    core = atoi(argv[CORE]);
+    fcntl(atoi(argv[CLAIM]), F_SETFD, FD_CLOEXEC);
 
     sigset_t handled;
     sigemptyset(&handled);
@@ -143,13 +197,17 @@ int main(int argc, char **argv) {
     if (signals < 0) die("signalfd");
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 
-    int core = atoi(argv[1]);
-    pid_t task = start_task(core, argv + 3);
-    keep_off(core);
+    pid_t task = start_task(argv + COMMAND);
+    keep_off_the_core();
     tree_start(task);
-    pthread_t thread;
-    if ((errno = pthread_create(&thread, NULL, lease_thread, NULL))) die("cannot start a thread");
+    pthread_t leases, log;
+    if ((errno = pthread_create(&leases, NULL, lease_thread, NULL)) ||
+        (errno = pthread_create(&log, NULL, log_thread, argv)))
+        die("cannot start a thread");
     dprintf(STDOUT_FILENO, "%d\n", task);
-    dprintf(STDOUT_FILENO, "%d\n", supervise(task, signals));
+    int exit_code = supervise(task, signals);
+    /* Not for ever: the task may have passed its output to a stranger. */
+    pthread_timedjoin_np(log, NULL, &(struct timespec){.tv_sec = time(NULL) + LOG_PATIENCE_S});
+    dprintf(STDOUT_FILENO, "%d\n", exit_code);
     return 0;
 }

@@ -125,6 +125,38 @@ def large_copy():
     return {"held": held, "pieces": c_int.in_dll(driver, "stand_in_copies").value, "whole": target.raw == source}
 
 
+def capped_memory():
+    """In MiB, under a limit of 1000 of which the context takes 100."""
+    slot, held = page.slot(1), c_uint64()
+    slot.gpu_limit_bytes, slot.gpu_unseen_bytes = 1000 << 20, 100 << 20
+    allocate, free, *rest = {
+        "plain": (driver.cuMemAlloc_v2, driver.cuMemFree_v2),
+        "stream-ordered": (driver.cuMemAllocAsync, driver.cuMemFreeAsync, None),
+        "virtual": (driver.cuMemCreate, driver.cuMemRelease, (c_int * 8)(1, 0, 1), c_uint64()),
+    }[sys.argv[2]]
+
+    def take(mib):
+        return allocate(byref(held), c_size_t(mib << 20), *rest)
+
+    def shown():
+        driver.cuMemGetInfo_v2(byref(left := c_size_t()), byref(total := c_size_t()))
+        return [left.value >> 20, total.value >> 20]
+
+    seen = [shown(), take(600), shown(), take(301), slot.gpu_refused_bytes >> 20]
+    free(held, None)
+    seen += [shown(), take(500)]
+    if os.fork() == 0:
+        os._exit(10 * take(301) + take(300))
+    return [*seen, os.waitstatus_to_exitcode(os.wait()[1])]
+
+
+def long_kernels():
+    kernel_us.value = int(float(sys.argv[2]) * 1e6)
+    queue(4)
+    driver.cuCtxSynchronize()
+    time.sleep(0.6)  # an idle GPU is no overrun
+
+
 def rtld_next():
     return ctypes.CDLL("liblinked.so").next_has_the_driver()
 

@@ -134,6 +134,16 @@ int cuCtxGetId(void *context, unsigned long long *id) { return *id = 1, 0; }
 int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) { return 0; }
 int cuMemHostGetDevicePointer_v2(void **on_device, void *memory, unsigned flags) { return *on_device = memory, 0; }
 
+/* Device memory is addresses that nothing lies behind. */
+static uint64_t next_address = 4096;
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) { return *address = next_address++, 0; }
+int cuMemAllocAsync(uint64_t *address, size_t bytes, void *handle) { return cuMemAlloc_v2(address, bytes); }
+int cuMemCreate(uint64_t *handle, size_t bytes, void *kind, uint64_t flags) { return cuMemAlloc_v2(handle, bytes); }
+int cuMemFree_v2(uint64_t address) { return 0; }
+int cuMemFreeAsync(uint64_t address, void *handle) { return 0; }
+int cuMemRelease(uint64_t handle) { return 0; }
+int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) { return *free_bytes = *total_bytes = 80ul << 30, 0; }
+
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, void *status) {
     *function = NULL;
     if (!strcmp(name, "cuLaunchKernel")) *function = flags & 2 ? (void *)cuLaunchKernel_ptsz : (void *)cuLaunchKernel;

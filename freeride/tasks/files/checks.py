@@ -1,10 +1,13 @@
 """Refusals that need no work to find."""
 
+import hashlib
 import importlib.util
 import os
 from pathlib import Path
 
 from freeride import FreeRideError
+
+_SAMPLES, _SAMPLE_BYTES = 16, 2**18
 
 
 def require(condition: bool, message: str) -> None:
@@ -41,3 +44,24 @@ def require_output(out: Path, *inputs: Path | None) -> None:
 def require_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}: give --out another place")
+
+
+class Unchanged:
+    """State for ctx.state() that refuses a resume over another input. A copy of the same file is accepted."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fingerprint: tuple[int, str] | None = None
+        if path.is_file():
+            with path.open("rb") as file:
+                size_bytes, digest = path.stat().st_size, hashlib.sha256()
+                for part in range(_SAMPLES):
+                    file.seek(size_bytes * part // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+            self._fingerprint = size_bytes, digest.hexdigest()
+
+    def state_dict(self) -> dict[str, object]:
+        return {"fingerprint": self._fingerprint}
+
+    def load_state_dict(self, state: dict[str, object]) -> None:
+        require(state == self.state_dict(), f"{self._path} has changed since the checkpoint: submit the task anew")

@@ -1,5 +1,6 @@
 """Finds and decodes images, several at a time."""
 
+import itertools
 import os
 import sys
 import warnings
@@ -7,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -107,10 +108,19 @@ class Loader(Generic[Loaded]):
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def batches(self, paths: Iterable[Path], size: int) -> Iterator[list[tuple[Path, Loaded]]]:
+        loaded = self.each(paths)
+        while batch := list(itertools.islice(loaded, size)):
+            yield batch
+
     def _take(self, path: Path, future: Future[Loaded]) -> Iterator[tuple[Path, Loaded]]:
         if (error := future.exception()) is None:
             yield path, future.result()
-        elif path not in self.broken:
+        else:
+            self.skip(path, error)
+
+    def skip(self, path: Path, error: BaseException) -> None:
+        if path not in self.broken:
             self.broken[path] = (
                 "not a JPEG, PNG or WebP image" if "Unidentified" in type(error).__name__ else str(error)
             )
@@ -120,3 +130,31 @@ class Loader(Generic[Loaded]):
         if self.broken:
             first = str(next(iter(self.broken)))
             raise FreeRideError(f"{len(self.broken)} broken image(s) skipped, the first {first!r}; the rest are done")
+
+
+class Remaining(Generic[Loaded]):
+    """Batches for ctx.steps() that keep their own place, so that a resume decodes nothing twice.
+
+    It tries broken images again. `settle` is called before a checkpoint, to finish what was begun.
+    """
+
+    def __init__(
+        self, loader: Loader[Loaded], paths: list[Path], batch: int, settle: Callable[[], None] = lambda: None
+    ) -> None:
+        self._loader, self._paths, self._batch, self._settle = loader, paths, batch, settle
+        self._done: set[str] = set()
+
+    def __length_hint__(self) -> int:
+        return -(-len(self._paths) // self._batch)
+
+    def __iter__(self) -> Iterator[list[tuple[Path, Loaded]]]:
+        for batch in self._loader.batches([path for path in self._paths if str(path) not in self._done], self._batch):
+            self._done.update(str(path) for path, _ in batch)
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        self._settle()
+        return {"done": list(self._done.difference(map(str, self._loader.broken)))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._done = set(state["done"])

@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import hashlib
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +17,13 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """A scratch name beside `path`, which becomes `path` if the block succeeds."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(6)}.partial")
+    # A later attempt at the same task takes over the draft that a killed one left.
+    mark = os.path.basename(os.path.dirname(os.environ.get("FREERIDE_TASK_DIR", ""))) or secrets.token_hex()
+    draft = path.with_name(f".{hashlib.sha256(os.fsencode(mark + path.name)).hexdigest()[:12]}.partial")
     try:
         yield draft
+        with draft.open("rb") as file:  # or a power cut could leave a finished task with an empty result
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -79,7 +79,7 @@ def embed(
             if not is_finite:
                 record.fail("the model gave numbers that are not finite")
 
-    records.process(ctx, records.read(texts, "text"), out, plan, run)
+    records.process(ctx, texts, "text", out, plan, run)
 
 
 def _settings(model: str, file_name: str) -> dict[str, Any]:

@@ -74,4 +74,4 @@ def generate(
         for record, text in zip(rows, tokenizer.batch_decode(new_tokens, skip_special_tokens=True), strict=True):
             record.result = {"text": text}
 
-    records.process(ctx, records.read(prompts, "prompt"), out, plan, run)
+    records.process(ctx, prompts, "prompt", out, plan, run)

@@ -9,7 +9,6 @@ from typing import Any
 
 import freeride
 from freeride.tasks.files import checks, text
-from freeride.tasks.files.output import atomic_path
 
 MAX_FILE_BYTES = 64 * 2**30
 LONGEST_LINE = 2**22
@@ -83,23 +82,47 @@ def batches(records: list[Record], most_rows: int, most_tokens: int, extra_token
         start += rows
 
 
-def process(
-    ctx: freeride.Context,
-    records: Iterator[Record],
-    out: Path,
-    plan: Callable[[list[Record]], Iterator[list[Record]]],
-    run: Callable[[list[Record]], None],
-) -> None:
-    """`plan` tokenises a window's good records and batches them; `run` gives each record of a batch its result."""
-    count = failed = 0
-    with atomic_path(out) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+Plan = Callable[[list[Record]], Iterator[list[Record]]]
+
+
+class _Batches:
+    """Keeps its own place: the lines that are written, and the results so far of the window after them."""
+
+    def __init__(self, records: Iterator[Record], plan: Plan, write: Callable[[bytes], None]) -> None:
+        self._records, self._plan, self._write = records, plan, write
+        self._window: list[Record] = []
+        self._saved_results: list[dict[str, Any] | None] = []
+        self.written = self.failed = 0
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        records = itertools.islice(self._records, self.written, None)
         while window := list(itertools.islice(records, WINDOW)):
             good = [record for record in window if record.result is None]
-            for batch in ctx.steps(list(plan(good)) if good else []):
-                run(batch)
+            batches = list(self._plan(good)) if good else []  # the same as before a resume
+            for record, result in zip(window, self._saved_results, strict=False):
+                record.result = result
+            self._window, self._saved_results = window, []
+            yield from (batch for batch in batches if batch[0].result is None)
             for record in window:
                 assert record.result is not None
-                print(json.dumps({"id": record.id, **record.result}, ensure_ascii=False), file=file)
-                failed += "error" in record.result
-            count += len(window)
-    print(f"wrote {count:,} lines to {out}, {failed:,} of them errors")
+                line = json.dumps({"id": record.id, **record.result}, ensure_ascii=False)
+                self._write(line.encode(errors="backslashreplace"))
+                self.failed += "error" in record.result
+            self.written += len(window)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"written": self.written, "failed": self.failed, "results": [record.result for record in self._window]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.written, self.failed, self._saved_results = state["written"], state["failed"], state["results"]
+
+
+def process(
+    ctx: freeride.Context, path: Path, key: str, out: Path, plan: Plan, run: Callable[[list[Record]], None]
+) -> None:
+    """`plan` tokenises a window's good records and batches them; `run` gives each record of a batch its result."""
+    work = _Batches(read(path, key), plan, ctx.output(out, whole=True).write)
+    ctx.state(records=checks.Unchanged(path), work=work)
+    for batch in ctx.steps(work):
+        run(batch)
+    print(f"wrote {work.written:,} lines to {out}, {work.failed:,} of them errors")

@@ -65,13 +65,13 @@ def pagerank(
     # Each iteration shrinks the error by the damping at least, which bounds it both from the start and from the
     # last change.
     enough = math.ceil(math.log(tolerance / 2, damping)) if damping else 1
-    done = 0
-    for done in ctx.steps(range(1, 1 + (enough if iterations is None else iterations))):  # noqa: B007
+    ctx.state(graph=checks.Unchanged(graph), solver=solver)
+    for _ in ctx.steps(range(enough if iterations is None else iterations)):
         solver.iterate()
         if iterations is None and solver.last_change() * damping / (1 - damping) < tolerance / 2:
             break
     _write(out, vertices, links.order, solver.ranks())
-    print(f"{done} iterations; wrote {out}")
+    print(f"{solver.iterations} iterations; wrote {out}")
 
 
 def _write(out: Path, vertices: Ids, order: NDArray[Any], ranks: NDArray[Any]) -> None:

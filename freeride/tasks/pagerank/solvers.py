@@ -20,7 +20,26 @@ THREADS = 512
 SHORT_ROW_LINKS = 6
 
 
-class CpuSolver:
+class _Solver:
+    """Its state is the ranks, so a checkpoint of one solver resumes on the other."""
+
+    iterations = 0
+
+    def ranks(self) -> NDArray[Any]:
+        raise NotImplementedError
+
+    def start_from(self, ranks: NDArray[Any]) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ranks": self.ranks(), "iterations": self.iterations}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.start_from(state["ranks"].astype(np.float64))
+        self.iterations = state["iterations"]
+
+
+class CpuSolver(_Solver):
     def __init__(self, links: Links, damping: float) -> None:
         import scipy.sparse
 
@@ -29,9 +48,13 @@ class CpuSolver:
         self._matrix = scipy.sparse.csr_array((weights, links.sources, links.offsets), shape=(count, count))
         self._dangling = np.flatnonzero(links.share_per_link == 0)
         self._damping = damping
-        self._ranks = self._previous = np.full(count, 1 / count)
+        self.start_from(np.full(count, 1 / count))
+
+    def start_from(self, ranks: NDArray[Any]) -> None:
+        self._ranks = self._previous = ranks
 
     def iterate(self) -> None:
+        self.iterations += 1
         self._previous, self._ranks = self._ranks, self._matrix @ self._ranks
         self._ranks += (1 - self._damping + self._damping * self._previous[self._dangling].sum()) / len(self._ranks)
 
@@ -50,7 +73,7 @@ def layout_for_this_gpu(links: Links, *, double: bool = False) -> GpuLayout:
     return GpuLayout.build(links, min(WINDOW_BYTES, most_bytes) // (8 if double else 4))
 
 
-class GpuSolver:
+class GpuSolver(_Solver):
     def __init__(self, links: Links, layout: GpuLayout, damping: float, *, double: bool = False) -> None:
         import cupy
 
@@ -75,13 +98,20 @@ class GpuSolver:
         self._core_rows = np.int32(core.rows.max(initial=-1) + 1)
         self._from_core = cupy.zeros(max(1, int(self._core_rows)))
         self._count, self._damping = np.int32(count), np.float64(damping)
-        self._rank = cupy.asarray(np.full(count, 1 / count, real))
+        self._links_out, self._real = links.share_per_link, real
         self._share_per_link = cupy.asarray(links.share_per_link.astype(real))
-        self._shares = [cupy.asarray((links.share_per_link / count).astype(real)), cupy.empty(count, real)]
-        dangling = np.count_nonzero(links.share_per_link == 0) / count
+        self.start_from(np.full(count, 1 / count))
+
+    def start_from(self, ranks: NDArray[Any]) -> None:
+        import cupy
+
+        self._rank = cupy.asarray(ranks.astype(self._real))
+        self._shares = [cupy.asarray((self._links_out * ranks).astype(self._real)), cupy.empty_like(self._rank)]
+        dangling = ranks[self._links_out == 0].sum()
         self._totals = list(cupy.asarray(np.array([[dangling, 0], [0, 0], [0, 0]], np.float64)))
 
     def iterate(self) -> None:
+        self.iterations += 1
         (share, next_share), (totals, next_totals, spare_totals) = self._shares, self._totals
         for block_shares in self._core_shares:
             summing = block_shares, *self._core, self._count, share, self._from_core

@@ -1,5 +1,7 @@
 """The `resize` task."""
 
+import json
+import os
 import re
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,13 +12,12 @@ import freeride
 from freeride.tasks import kernels
 from freeride.tasks.files import checks, images
 from freeride.tasks.files.output import atomic_path
-from freeride.tasks.resize.resamplers import CpuResampler, GpuResampler
+from freeride.tasks.resize.converters import QUALITY, CpuConverter, GpuConverter, Job
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_SIDE = 16383  # WebP's limit
-QUALITY = 90
 _FORMATS = {".png": "PNG", ".webp": "WEBP"}
 
 
@@ -41,29 +42,42 @@ def resize(
     watermark: Path | None = None,
     format: Literal["png", "jpeg"] | None = None,
 ) -> None:
-    """Resizes every image under a folder to exactly --size, keeping subfolders and stems. A step is one image.
+    """Resizes every image under a folder to exactly --size, keeping subfolders and stems.
+
+    A step is one image, or 16 on a GPU.
 
     Example: freeride submit resize photos --out small --size 960x540 --watermark logo.png
     """
     width_height = _parse_size(size)
     destinations = _plan_outputs(folder, out, format, watermark)
     stamp = None if watermark is None else _load_watermark(watermark, width_height)
-    resampler: CpuResampler | GpuResampler = CpuResampler(width_height, filter)
+    converter = CpuConverter(width_height, filter)
     if ctx.device == "cuda":
         kernels.require_cupy()
         with ctx.setup():
-            resampler = GpuResampler(width_height, filter)
+            converter = GpuConverter(width_height, filter, stamp)
 
-    # Threads decode ahead of the device and encode behind it.
-    loader = images.Loader(lambda path: resampler.prepare(images.load(path)), ahead=images.thread_count())
+    # Threads read and decode ahead of the device, and encode and write behind it.
+    in_flight = max(images.thread_count(), 2 * converter.batch)
+    loader = images.Loader(converter.prepare, ahead=in_flight)
     saving: deque[Future[None]] = deque()
+
+    def finish_saving(most_left: int = 0) -> None:
+        while len(saving) > most_left:
+            saving[0].result()  # a failure stays in line, so no checkpoint can pass it
+            saving.popleft()
+
+    ctx.state(remaining=(remaining := images.Remaining(loader, list(destinations), converter.batch, finish_saving)))
     with ThreadPoolExecutor(images.thread_count()) as savers:
-        for path, prepared in ctx.steps(loader.each(destinations), total=len(destinations)):
-            saving.append(savers.submit(_save, resampler.resize(prepared), stamp, destinations[path]))
-            if len(saving) > images.thread_count():
-                saving.popleft().result()
-        for future in saving:
-            future.result()
+        for batch in ctx.steps(remaining):
+            jobs = [Job(source, destinations[path].suffix not in _FORMATS) for path, source in batch]
+            for (path, _), result in zip(batch, converter.convert(jobs), strict=True):
+                if isinstance(result, Exception):
+                    loader.skip(path, result)
+                else:
+                    saving.append(savers.submit(_save, result, stamp, destinations[path]))
+            finish_saving(in_flight)
+        finish_saving()
     print(f"wrote {len(destinations) - len(loader.broken):,} images to {out}")
     loader.refuse_if_any_broke()
 
@@ -77,8 +91,18 @@ def _parse_size(size: str) -> tuple[int, int]:
     return width, height
 
 
+def _find_sources(folder: Path, out: Path) -> list[Path]:
+    """With --out inside the folder, a later attempt must not take the first one's results for inputs."""
+    if "FREERIDE_TASK_DIR" not in os.environ or not out.resolve().is_relative_to(folder.resolve()):
+        return images.require_images(folder)
+    if not (listing := Path(os.environ["FREERIDE_TASK_DIR"], "sources.json")).exists():
+        with atomic_path(listing) as draft:
+            draft.write_text(json.dumps({"format_version": 1, "paths": list(map(str, images.require_images(folder)))}))
+    return list(map(Path, json.loads(listing.read_text())["paths"]))
+
+
 def _plan_outputs(folder: Path, out: Path, format: str | None, watermark: Path | None) -> dict[Path, Path]:
-    sources = images.require_images(folder)
+    sources = _find_sources(folder, out)
 
     def named(source: Path, stem: str) -> Path:
         suffix = {"png": ".png", "jpeg": ".jpg", None: source.suffix.lower()}[format]
@@ -110,7 +134,11 @@ def _load_watermark(path: Path, size: tuple[int, int]) -> "Image":
     return stamp
 
 
-def _save(image: "Image", stamp: "Image | None", destination: Path) -> None:
+def _save(image: "Image | bytes", stamp: "Image | None", destination: Path) -> None:
+    if isinstance(image, bytes):
+        with atomic_path(destination) as draft:
+            draft.write_bytes(image)
+        return
     profile = image.info.get("icc_profile")
     if stamp is not None:
         profile = profile if image.mode.startswith("RGB") else None

@@ -1,16 +1,13 @@
-"""Antialiased resizing, by Pillow and by resize.cu. `prepare` is host work, and runs on any thread."""
+"""Antialiased resizing, by resize.cu. Pillow is its reference."""
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from freeride.tasks import kernels
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 FRACTION_BITS = 22
 ROW_MULTIPLE = 16
@@ -53,29 +50,11 @@ def pitch_of(width: int, channels: int) -> int:
     return -(-width * channels // ROW_MULTIPLE) * ROW_MULTIPLE
 
 
-class Prepared(NamedTuple):
-    image: "Image"
-    rows: NDArray[np.uint8] | None = None  # None if the image is already resized
-
-
-class CpuResampler:
-    def __init__(self, size: tuple[int, int], filter_name: str) -> None:
-        self._size, self._filter_name = size, filter_name
-
-    def prepare(self, image: "Image") -> Prepared:
-        from PIL.Image import Resampling
-
-        return Prepared(image.resize(self._size, Resampling[self._filter_name.upper()]))
-
-    def resize(self, prepared: Prepared) -> "Image":
-        return prepared.image
-
-
-class GpuResampler(CpuResampler):
+class GpuResampler:
     def __init__(self, size: tuple[int, int], filter_name: str) -> None:
         import cupy
 
-        super().__init__(size, filter_name)
+        self._size, self._filter_name = size, filter_name
         self._cupy = cupy
         self._sm_count = kernels.multiprocessor_count()
         self._module = functools.cache(
@@ -83,26 +62,9 @@ class GpuResampler(CpuResampler):
         )
         self._taps = functools.lru_cache(64)(lambda old, new: tuple(map(cupy.asarray, taps(old, new, filter_name))))
 
-    def prepare(self, image: "Image") -> Prepared:
-        steepest = max(image.width / self._size[0], image.height / self._size[1])
-        if 2 * FILTERS[self._filter_name][0] * steepest > MOST_TAPS or image.size == self._size:
-            return super().prepare(image)
-        if image.mode.endswith("A"):  # premultiplied, so that hidden colours do not bleed
-            image = image.convert(image.mode[:-1] + "a")
-        rows = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, -1)
-        padding = -rows.shape[1] % ROW_MULTIPLE
-        return Prepared(image, np.pad(rows, ((0, 0), (0, padding))) if padding else rows)
-
-    def resize(self, prepared: Prepared) -> "Image":
-        from PIL import Image
-
-        image, rows = prepared
-        if rows is None:
-            return image
-        resized = self.resize_batch(self._cupy.asarray(rows)[None], image.width, len(image.getbands())).get()
-        result = Image.frombytes(image.mode, self._size, resized.tobytes(), "raw", image.mode, resized.shape[2])
-        result.info = image.info
-        return result.convert(image.mode.upper()) if image.mode.endswith("a") else result
+    def takes(self, size: tuple[int, int]) -> bool:
+        steepest = max(size[0] / self._size[0], size[1] / self._size[1])
+        return 2 * FILTERS[self._filter_name][0] * steepest <= MOST_TAPS and size != self._size
 
     def resize_batch(self, batch: Any, width: int, channels: int) -> Any:
         """`batch` is a CuPy array of (images, rows, padded row bytes), and so is the result."""

@@ -1,6 +1,5 @@
 """The `sgd` task."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from freeride.tasks.files.output import atomic_path
 from freeride.tasks.files.pairs import MAX_FILE_BYTES
 from freeride.tasks.sgd.model import Model
 from freeride.tasks.sgd.runs import Runs
-from freeride.tasks.sgd.trainers import CpuTrainer, GpuTrainer, learning_rate_at
+from freeride.tasks.sgd.trainers import CpuTrainer, GpuTrainer, Training, learning_rate_at
 
 MAX_RANK = 512
 FORMAT_VERSION = 1
@@ -69,9 +68,9 @@ def sgd(
     else:
         trainer = CpuTrainer(model, runs, penalty)
 
-    starts = range(0, len(runs.table), trainer.runs_per_step)
-    schedule = itertools.chain.from_iterable(zip(itertools.repeat(epoch), starts) for epoch in range(epochs))
-    for epoch, start in ctx.steps(schedule, total=epochs * len(starts)):
+    training = Training(trainer, len(runs.table), epochs)
+    ctx.state(ratings=checks.Unchanged(ratings), training=training)
+    for epoch, start in ctx.steps(training):
         trainer.train(start, learning_rate_at(learning_rate, epoch, epochs))
     model = trainer.result()
     checks.require(model.is_finite(), "the training diverged: use a lower --learning-rate")

@@ -1,5 +1,8 @@
 """The descent itself, in NumPy and in sgd.cu. Where two runs touch one row at once, the last write stands."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from freeride.tasks import kernels
@@ -63,6 +66,10 @@ class CpuTrainer:
     def result(self) -> Model:
         return self._model
 
+    def start_from(self, arrays: list[Any]) -> None:
+        for own, saved in zip(self._model.arrays, arrays, strict=True):
+            own[...] = saved
+
 
 class GpuTrainer:
     def __init__(self, model: Model, runs: Runs, penalty: float) -> None:
@@ -98,3 +105,31 @@ class GpuTrainer:
         for on_host, on_gpu in zip(self._model.arrays, self._arrays, strict=True):
             on_gpu.get(out=on_host)
         return self._model
+
+    def start_from(self, arrays: list[Any]) -> None:
+        for on_gpu, saved in zip(self._arrays, arrays, strict=True):
+            on_gpu.set(saved)
+
+
+class Training:
+    """The steps of all epochs, and the state of the task. It counts in runs, since a step's size is the device's."""
+
+    def __init__(self, trainer: CpuTrainer | GpuTrainer, run_count: int, epochs: int) -> None:
+        self._trainer, self._run_count, self._epochs = trainer, run_count, epochs
+        self._epoch = self._start = 0
+
+    def __length_hint__(self) -> int:
+        return self._epochs * -(-self._run_count // self._trainer.runs_per_step)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        while self._epoch < self._epochs:
+            step, end = (self._epoch, self._start), self._start + self._trainer.runs_per_step
+            self._epoch, self._start = (self._epoch, end) if end < self._run_count else (self._epoch + 1, 0)
+            yield step
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "start": self._start, "arrays": list(self._trainer.result().arrays)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._start = state["epoch"], state["start"]
+        self._trainer.start_from(state["arrays"])

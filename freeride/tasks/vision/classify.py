@@ -1,10 +1,11 @@
 """The `image-classify` task."""
 
+import csv
 from pathlib import Path
 
 import freeride
 from freeride.tasks.files import checks, images
-from freeride.tasks.files.output import atomic_csv, spreadsheet_text
+from freeride.tasks.files.output import spreadsheet_text
 from freeride.tasks.vision import inputs
 
 
@@ -49,19 +50,28 @@ def image_classify(
     with ctx.setup():
         network.to(ctx.device)
         normalise = inputs.Normaliser(ctx.device)
+    rows = inputs.rows_at_once(classifier.model, batch)
+
+    def scores(pixels: torch.Tensor) -> torch.Tensor:
+        return torch.cat([network(piece) for piece in pixels.split(rows)])
+
     if data is None or out is None:
+        ctx.state()
         pixels = torch.randn(batch, 3, size, size, device=ctx.device)
         for _ in ctx.steps(range(steps)):
-            network(pixels)
+            scores(pixels)
         print(f"classified {steps * batch:,} synthetic images")
         return
 
     loader = inputs.crop_loader(size, batch)
-    with atomic_csv(out, ["file", "class", "probability"]) as write_rows:
-        for files, crops in ctx.steps(inputs.in_batches(loader.each(paths), batch), total=-(-len(paths) // batch)):
-            probabilities, numbers = network(normalise(crops)).softmax(1).max(1)
-            names = (spreadsheet_text(str(file.relative_to(data))) for file in files)
-            classes = (spreadsheet_text(classifier.classes[number]) for number in numbers.tolist())
-            write_rows(zip(names, classes, (f"{value:.4f}" for value in probabilities.tolist()), strict=True))
+    ctx.state(remaining=(remaining := images.Remaining(loader, paths, batch)))
+    table = csv.writer(output := ctx.output(out, whole=True), lineterminator="\n")
+    table.writerow(["file", "class", "probability"])
+    for loaded in ctx.steps(remaining):
+        probabilities, numbers = scores(normalise(loaded)).softmax(1).max(1)
+        names = (spreadsheet_text(str(file.relative_to(data))) for file, _ in loaded)
+        classes = (spreadsheet_text(classifier.classes[number]) for number in numbers.tolist())
+        table.writerows(zip(names, classes, (f"{value:.4f}" for value in probabilities.tolist()), strict=True))
+    output.close()
     print(f"classified {len(paths) - len(loader.broken):,} images into {out}")
     loader.refuse_if_any_broke()

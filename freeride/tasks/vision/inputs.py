@@ -1,7 +1,5 @@
 """Batches of images for a classifier, from files or synthetic."""
 
-import itertools
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,9 +13,15 @@ if TYPE_CHECKING:
 
 ModelName = Literal["resnet18", "resnet50", "vgg19"]
 SYNTHETIC_CLASSES = 1000
+VGG_ROWS = 16
 CROP_SHARE = 0.875
 # ImageNet's, which published weights expect.
 CHANNEL_MEANS, CHANNEL_DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def rows_at_once(model: str, batch: int) -> int:
+    """VGG's kernels on a whole batch run for milliseconds. It has no batch normalisation, so pieces give the same."""
+    return min(batch, VGG_ROWS) if model == "vgg19" else batch
 
 
 def check(data: Path | None, out: Path | None, weights: Path | None, batch: int, size: int | None) -> None:
@@ -45,12 +49,6 @@ def crop_loader(size: int, batch: int) -> images.Loader[NDArray[Any]]:
     return images.Loader(prepare, ahead=2 * batch)
 
 
-def in_batches(loaded: Iterable[tuple[Path, NDArray[Any]]], batch: int) -> Iterator[tuple[list[Path], NDArray[Any]]]:
-    loaded = iter(loaded)
-    while chunk := list(itertools.islice(loaded, batch)):
-        yield [path for path, _ in chunk], np.stack([crop for _, crop in chunk])
-
-
 class Normaliser:
     """Bytes travel to the device, and become floats there."""
 
@@ -60,8 +58,9 @@ class Normaliser:
         self._means = torch.tensor(CHANNEL_MEANS, device=device)[:, None, None] * 255
         self._deviations = torch.tensor(CHANNEL_DEVIATIONS, device=device)[:, None, None] * 255
 
-    def __call__(self, crops: NDArray[Any]) -> "torch.Tensor":
+    def __call__(self, batch: list[tuple[Path, NDArray[Any]]]) -> "torch.Tensor":
         import torch
 
+        crops = np.stack([crop for _, crop in batch])
         on_device = torch.from_numpy(crops).to(self._means.device).permute(0, 3, 1, 2).contiguous()
         return (on_device - self._means) / self._deviations

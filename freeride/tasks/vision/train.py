@@ -70,19 +70,20 @@ def image_train(
     optimizer = torch.optim.Adam(network.parameters(), learning_rate, fused=ctx.device == "cuda")
 
     number_of = {name: number for number, name in enumerate(classes)}
-    batches: Iterator[Any] = itertools.repeat(None)
-    if data:
-        batches = inputs.in_batches(loader.each(_shuffled_epochs(list(labelled), loader.broken, seed)), batch)
-    for step, loaded in ctx.steps(zip(range(1, steps + 1), batches, strict=False), total=steps):
+    batches, rows = _Batches(loader, list(labelled), steps, batch, seed), inputs.rows_at_once(classifier.model, batch)
+    ctx.state(network=network, optimizer=optimizer, batches=batches)
+    for step, loaded in ctx.steps(batches, total=steps):
         if loaded:
-            pixels = normalise(loaded[1])
-            labels = torch.tensor([number_of[labelled[path]] for path in loaded[0]], device=ctx.device)
-        loss = torch.nn.functional.cross_entropy(network(pixels), labels)
-        loss.backward()
+            pixels = normalise(loaded)
+            labels = torch.tensor([number_of[labelled[path]] for path, _ in loaded], device=ctx.device)
+        losses = []
+        for piece, answers in zip(pixels.split(rows), labels.split(rows), strict=True):
+            losses.append(torch.nn.functional.cross_entropy(network(piece), answers, reduction="sum") / batch)
+            losses[-1].backward()
         optimizer.step()
         optimizer.zero_grad()
         if step % REPORT_EVERY == 0 or step in (1, steps):
-            print(f"step {step} loss {loss.item():.4f}")
+            print(f"step {step} loss {sum(loss.item() for loss in losses):.4f}")
     if out is not None:
         classifier.save(out)
     loader.refuse_if_any_broke()
@@ -96,8 +97,30 @@ def _label_by_folder(data: Path) -> dict[Path, str]:
     return labelled
 
 
-def _shuffled_epochs(paths: list[Path], broken: dict[Path, str], seed: int) -> Iterator[Path]:
-    shuffler = random.Random(seed)
-    while True:
-        checks.require(len(broken) < len(paths), "every image is broken")
-        yield from shuffler.sample(paths, len(paths))
+class _Batches:
+    """Numbered steps that keep their own place. With no paths, a step has no images."""
+
+    def __init__(self, loader: images.Loader[Any], paths: list[Path], steps: int, batch: int, seed: int) -> None:
+        self._loader, self._paths, self._steps, self._batch, self._seed = loader, paths, steps, batch, seed
+        self._step = 0
+
+    def _shuffled_epochs(self) -> Iterator[Path]:
+        first_epoch, skipped = divmod(self._step * self._batch, len(self._paths))
+        for epoch in itertools.count(first_epoch):
+            checks.require(len(self._loader.broken) < len(self._paths), "every image is broken")
+            order = random.Random(f"{self._seed} {epoch}").sample(self._paths, len(self._paths))
+            yield from order[skipped if epoch == first_epoch else 0 :]
+
+    def __iter__(self) -> Iterator[tuple[int, list[tuple[Path, Any]]]]:
+        loaded = self._loader.batches(self._shuffled_epochs(), self._batch)
+        while self._step < self._steps:
+            batch = next(loaded) if self._paths else []
+            self._step += 1
+            yield self._step, batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self._step, "broken": {str(path): cause for path, cause in self._loader.broken.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._step = state["step"]
+        self._loader.broken.update({Path(path): cause for path, cause in state["broken"].items()})

@@ -1,13 +1,12 @@
-"""Policy for one device's bubbles: events in, commands out, time as a field.
+"""Who gets one device's bubbles.
 
-A forecast bubble needs no decision when it opens. The heir named here owns it from its first instant,
-and that task's supervisor ends the lease. What is left to decide is the lead, and overdue waits.
+A forecast bubble needs no decision when it opens. The first of the heirs named here that can use it owns it from its
+first instant, and that task's supervisor ends the lease. What is left to decide is their order, the lead, and long
+waits.
 """
 
 from collections import deque
 from dataclasses import dataclass
-
-from freeride.bus.native import NOBODY
 
 RECENT_BUBBLES = 64
 RECENT_DRAINS = 120
@@ -19,6 +18,11 @@ RARE_OVERRUN_NS = 300_000
 MIN_OVERDUE_NS = 4_000_000
 CORE_OVERDUE_NS = 1_000_000  # a core is handed back at once
 SHORT_LEASE_NS = (10_000_000, 100_000_000)
+# A bubble that has lasted this long may change hands.
+LONG_BUBBLE_NS = 100_000_000
+# How far the first heir may get ahead before it gives way, and how much a task can save up by not running.
+TURN_NS = 30_000_000
+MOST_CREDIT_NS = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,29 @@ class BubbleSeen:
 
 
 @dataclass(frozen=True)
-class TaskChanged:
+class TaskAdded:
     owner: int
     gated: bool = False
+    priority: int = 0
+
+
+@dataclass(frozen=True)
+class TaskRemoved:
+    owner: int
+
+
+@dataclass(frozen=True)
+class TaskLeaving:
+    """It goes first, so that it can save its work."""
+
+    owner: int
+
+
+@dataclass(frozen=True)
+class TimeUsed:
+    """Bubble time, by owner, since this was last said."""
+
+    spent_ns: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -46,14 +70,15 @@ class TrainerChanged:
 class DrainsMeasured:
     """How long the GPU ran on after each of the task's last leases."""
 
+    owner: int
     lengths_ns: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class SetHeir:
+class SetHeirs:
     """Also ends any lease of someone else."""
 
-    owner: int
+    owners: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -69,8 +94,9 @@ class SetLongest:
 
 @dataclass(frozen=True)
 class Grant:
+    """To the first heir that can use it."""
+
     epoch: int
-    owner: int
     until_ns: int  # 0: the forecast end, less the lead
 
 
@@ -79,42 +105,64 @@ class LookAgain:
     at_ns: int
 
 
-Event = BubbleSeen | TaskChanged | TrainerChanged | DrainsMeasured
-Command = SetHeir | SetLead | SetLongest | Grant | LookAgain
+Event = BubbleSeen | TaskAdded | TaskRemoved | TaskLeaving | TimeUsed | TrainerChanged | DrainsMeasured
+Command = SetHeirs | SetLead | SetLongest | Grant | LookAgain
+
+
+@dataclass
+class _Share:
+    priority: float
+    used_ns: int
 
 
 class Lending:
     def __init__(self, *, is_core: bool) -> None:
         self._is_core = is_core
-        self._owner = NOBODY
+        self._shares: dict[int, _Share] = {}
+        self._heirs: tuple[int, ...] = ()
         self._trainer_lends = False
         self._epoch = 0
         self._heir_is_new = False
         self._forecasts_ns: deque[int] = deque([0], maxlen=RECENT_BUBBLES)
         self._longest_ns = 0
 
-    @property
-    def _heir(self) -> int:
-        return self._owner if self._trainer_lends else NOBODY
-
     def handle(self, event: Event) -> list[Command]:
         match event:
             case BubbleSeen():
                 return self._note_forecast(event) + self._lend(event)
-            case TaskChanged(owner, gated):
-                self._owner, self._heir_is_new = owner, True
-                lead = SetLead(owner, UNMEASURED_GATE_LEAD_NS if gated else DEFAULT_LEAD_NS)
-                return [SetHeir(NOBODY)] if owner == NOBODY else [lead, SetHeir(self._heir)]
+            case TaskAdded(owner, gated, priority):
+                least_ns = min((share.used_ns for share in self._shares.values()), default=0)
+                self._shares[owner], self._heir_is_new = _Share(priority, least_ns), True
+                return [SetLead(owner, UNMEASURED_GATE_LEAD_NS if gated else DEFAULT_LEAD_NS), *self._order()]
+            case TaskRemoved(owner):
+                del self._shares[owner]
+                self._heir_is_new = True
+            case TaskLeaving(owner):
+                self._shares[owner].priority, self._heir_is_new = float("inf"), True
+            case TimeUsed(spent_ns):
+                for owner, length_ns in spent_ns.items():
+                    self._shares[owner].used_ns += length_ns
+                most_ns = max((share.used_ns for share in self._shares.values()), default=0)
+                for share in self._shares.values():
+                    share.used_ns = max(share.used_ns, most_ns - MOST_CREDIT_NS)
             case TrainerChanged(lends):
                 self._trainer_lends, self._heir_is_new = lends, True
-                return [SetHeir(self._heir)]
-            case DrainsMeasured(lengths_ns):
-                if self._owner == NOBODY or len(lengths_ns) < 4:
+            case DrainsMeasured(owner, lengths_ns):
+                if len(lengths_ns) < 4:
                     return []
                 ordered_ns = sorted(lengths_ns)
                 lead_ns = max(ordered_ns[len(ordered_ns) * 9 // 10], ordered_ns[-2] - RARE_OVERRUN_NS)
                 # Capped, or a task with long kernels would get no lease, and so never a better lead.
-                return [SetLead(self._owner, max(DEFAULT_LEAD_NS, min(lead_ns, self._longest_ns // 2)))]
+                return [SetLead(owner, max(DEFAULT_LEAD_NS, min(lead_ns, self._longest_ns // 2)))]
+        return self._order()
+
+    def _order(self) -> list[Command]:
+        def turn(owner: int) -> tuple[float, int]:
+            share = self._shares[owner]
+            return -share.priority, share.used_ns - TURN_NS * (self._heirs[:1] == (owner,))
+
+        earlier, self._heirs = self._heirs, tuple(sorted(self._shares, key=turn)) if self._trainer_lends else ()
+        return [] if self._heirs == earlier else [SetHeirs(self._heirs)]
 
     def _note_forecast(self, bubble: BubbleSeen) -> list[Command]:
         if bubble.epoch == self._epoch:
@@ -125,7 +173,7 @@ class Lending:
         return [SetLongest(self._longest_ns)] if self._longest_ns != previous_ns else []
 
     def _lend(self, bubble: BubbleSeen) -> list[Command]:
-        if self._heir == NOBODY:
+        if not self._heirs:
             return []
         patience_ns = CORE_OVERDUE_NS if self._is_core else max(MIN_OVERDUE_NS, bubble.forecast_ns // 8)
         overdue_ns = bubble.open_ns + bubble.forecast_ns + patience_ns
@@ -133,8 +181,8 @@ class Lending:
             # The longer a wait has lasted, the longer it is likely to go on.
             shortest_ns, longest_ns = SHORT_LEASE_NS
             lease_ns = min(max(shortest_ns, (bubble.now_ns - bubble.open_ns) // 4), longest_ns)
-            return [Grant(bubble.epoch, self._heir, bubble.now_ns + lease_ns), LookAgain(bubble.now_ns + lease_ns // 2)]
-        if not self._heir_is_new:
+            return [Grant(bubble.epoch, bubble.now_ns + lease_ns), LookAgain(bubble.now_ns + lease_ns // 2)]
+        if not self._heir_is_new and bubble.now_ns - bubble.open_ns < LONG_BUBBLE_NS:
             return [LookAgain(overdue_ns)]
         self._heir_is_new = False  # this bubble may have opened before the heir was named
-        return [Grant(bubble.epoch, self._heir, 0), LookAgain(overdue_ns)]
+        return [Grant(bubble.epoch, 0), LookAgain(overdue_ns)]

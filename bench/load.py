@@ -1,0 +1,91 @@
+"""Resume latency and the agent's memory, idle and then with a long queue and a flood of bubbles on eight devices.
+
+The devices are cores, so with fewer than eight it uses as many as there are.
+
+Example: python bench/load.py --json
+"""
+
+import argparse
+import os
+import time
+from typing import Any
+
+import common
+import latency_peers as peers
+import psutil
+from latency import Rig
+
+from freeride.bus.page import Page
+from freeride.bus.paths import Paths
+from freeride.client import Client
+from freeride.demo.processes import Child, cpu_seconds
+from freeride.errors import FreeRideError
+from freeride.store.queue import Store
+from freeride.store.records import Request
+
+DEVICES = 8
+EVENTS_PER_S = 1000
+PARTS = 4
+
+
+def _resumes(rig: Rig, samples: int) -> dict[str, float]:
+    rig.samples_ns.clear()
+    rig.repeat(samples, rig.iterative)
+    return common.percentiles_us(rig.samples_ns["resume_iterative"])
+
+
+def measure(tasks: int, samples: int) -> dict[str, Any]:
+    *others, measured = sorted(os.sched_getaffinity(0))[-DEVICES:]
+    cores = os.sched_getaffinity(0)
+    if not others:
+        raise FreeRideError("this needs two cores")
+    with Rig(measured, [f"cpu:{core}" for core in others]) as rig:
+        paths, agent = Paths.from_environment(), psutil.Process(rig.agent.process.pid)
+        task = rig.start_task(imperative=False)
+        report: dict[str, Any] = {"devices": 1 + len(others), "idle": _resumes(rig, samples)}
+        report["idle"]["rss_mb"] = agent.memory_info().rss / 1e6
+
+        os.sched_setaffinity(0, cores)
+        for number in range(tasks + 4 * len(others)):  # those beyond `tasks` run
+            Store(paths.state).add(Request("sleep", ["sleep", str(10**6 + number)], "/", False), dict(os.environ))
+        for core in others:
+            rig.enter_context(Child([peers.__file__, "trainer", rig.board_path, core, EVENTS_PER_S / len(others)]))
+        while [each["state"] for each in Client().status()["tasks"]].count("running") <= 4 * len(others):
+            time.sleep(1)
+        report["queued"] = [each["state"] for each in Client().status()["tasks"]].count("queued")
+        os.sched_setaffinity(0, {measured})
+
+        pages = [Page(paths.page(f"cpu:{core}")) for core in (*others, measured)]
+        report["loaded"] = []
+        for _ in range(PARTS):
+            before = sum(page.fields.bubble_count for page in pages), cpu_seconds(agent.pid), time.monotonic()
+            part = _resumes(rig, samples)
+            after = sum(page.fields.bubble_count for page in pages), cpu_seconds(agent.pid), time.monotonic()
+            events, cpu_s, wall_s = (end - start for start, end in zip(before, after, strict=True))
+            part |= {"events_per_s": events / wall_s, "agent_core_share": cpu_s / wall_s}
+            report["loaded"].append(part | {"rss_mb": agent.memory_info().rss / 1e6})
+        task.steps()  # raises if it has failed
+    report["resume_ratio"] = max(part["p50_us"] for part in report["loaded"]) / report["idle"]["p50_us"]
+    return report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", type=int, choices=range(1, 19_000), metavar="N", default=10_000)
+    parser.add_argument("--samples", type=int, choices=range(4, 100_000), metavar="N", default=200)
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    options, hardware = parser.parse_args(), common.hardware()
+    report = measure(options.tasks, options.samples)
+    if options.json:
+        common.print_json({"hardware": hardware, **report})
+        return
+    keys = ("p50_us", "p99_us", "rss_mb", "events_per_s", "agent_core_share")
+    parts = {"idle": report["idle"]} | {f"loaded, part {n}": part for n, part in enumerate(report["loaded"], 1)}
+    rows = [[name, *(f"{part[key]:.4g}" if key in part else "" for key in keys)] for name, part in parts.items()]
+    common.print_markdown(["", *keys], rows)
+    print(f"\n{report['queued']:,} queued tasks, {report['devices']} devices, {hardware}")
+    print(f"slowest part / idle: {report['resume_ratio']:.2f} (target: at most 2)")
+
+
+if __name__ == "__main__":
+    common.run(main)

@@ -1,0 +1,8 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    max_slowdown: float | None = 0.01
+    reserve_bytes: int = 0  # of each GPU's memory; for cores, of the host's
+    use_mps: bool = False

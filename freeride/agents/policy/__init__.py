@@ -1,0 +1,1 @@
+"""What the agent decides: events in, commands out, time as a field."""

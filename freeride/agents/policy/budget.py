@@ -1,0 +1,99 @@
+"""Measures the slowdown while training, and lends fewer iterations when it is over the budget.
+
+A block is the iterations up to and including a control. Within it, lent iterations are compared with those that
+rested, so drift cancels. Had side work no effect, the rested ones would be a fair draw from the block, and so the
+spread of the others gives the error of even one control. A stall of the trainer's own widens the interval, and is
+not taken for harm.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from freeride.bus.iterations import MOST_LENT_PPM, PPM, is_control
+from freeride.bus.page import Iteration
+
+BLOCKS_KEPT = 64
+# Several windows are looked at after every block, so a verdict asks for more than the 95% that is reported.
+WINDOWS = (2, 4, 8, 16, 32, 64)
+VERDICT_Z, REPORT_Z = 2.6, 1.96
+FEWEST_IN_A_BLOCK = 10
+LEAST_LENT_PPM = 500
+AIM = 0.5  # of the budget, after a back-off
+
+
+class Estimate(NamedTuple):
+    slowdown: float
+    error: float
+
+    def bounds(self, z: float = REPORT_Z) -> tuple[float, float]:
+        return self.slowdown - z * self.error, self.slowdown + z * self.error
+
+
+class _Block(NamedTuple):
+    """Sums over its iterations, in nanoseconds."""
+
+    alone: float
+    extra: float
+    variance: float
+    lent: int
+    iterations: int
+
+
+def _mean_and_squares(lengths_ns: list[int]) -> tuple[float, float]:
+    mean = sum(lengths_ns) / max(1, len(lengths_ns))
+    return mean, sum((length - mean) ** 2 for length in lengths_ns)
+
+
+def _block(lent_ns: list[int], rested_ns: list[int]) -> _Block:
+    (lent_mean, lent_squares), (rested_mean, rested_squares) = map(_mean_and_squares, (lent_ns, rested_ns))
+    lents, rests = len(lent_ns), len(rested_ns)
+    spread = (lent_squares + rested_squares) / (lents + rests - 2)
+    variance = spread * lents * (1 + lents / rests)
+    return _Block(rested_mean * (lents + rests), (lent_mean - rested_mean) * lents, variance, lents, lents + rests)
+
+
+def _estimate(blocks: list[_Block]) -> Estimate:
+    alone_ns = sum(block.alone for block in blocks)
+    variance = sum(block.variance for block in blocks)
+    return Estimate(sum(block.extra for block in blocks) / alone_ns, math.sqrt(variance) / alone_ns)
+
+
+class Budget:
+    def __init__(self, max_slowdown: float) -> None:
+        self.max_slowdown = max_slowdown
+        self.lent_ppm = MOST_LENT_PPM
+        self.estimate: Estimate | None = None  # at the present share, or else at the one before
+        self._blocks: deque[_Block] = deque(maxlen=BLOCKS_KEPT)
+        self._lent_ns: list[int] = []
+        self._rested_ns: list[int] = []
+
+    def add(self, iteration: Iteration) -> None:
+        """For iterations in which the device had side work."""
+        (self._lent_ns if iteration.lent else self._rested_ns).append(iteration.length_ns)
+        count = len(self._lent_ns) + len(self._rested_ns)
+        if is_control(iteration.number) and self._rested_ns and count >= FEWEST_IN_A_BLOCK:
+            self._blocks.append(_block(self._lent_ns, self._rested_ns))
+            self._lent_ns, self._rested_ns = [], []
+            self._judge(list(self._blocks))
+
+    def _judge(self, blocks: list[_Block]) -> None:
+        self.estimate = _estimate(blocks)
+        for recent in (_estimate(blocks[-size:]) for size in WINDOWS if size <= len(blocks)):
+            if recent.bounds(VERDICT_Z)[0] > self.max_slowdown:
+                self.estimate = recent
+                self._lend(self.lent_ppm * AIM * self.max_slowdown / recent.slowdown)
+                return
+        if self.lent_ppm == MOST_LENT_PPM:
+            return
+        for size in (size for size in WINDOWS if size <= len(blocks)):
+            # Scaled up from the iterations that were in fact lent, which at a small share are few.
+            lent, count = sum(block.lent for block in blocks[-size:]), sum(block.iterations for block in blocks[-size:])
+            doubled = lent and 2 * self.lent_ppm / PPM * count / lent
+            if lent and doubled * _estimate(blocks[-size:]).bounds(1.0)[1] < self.max_slowdown * (1 + AIM) / 2:
+                self._lend(2 * self.lent_ppm)
+                return
+
+    def _lend(self, ppm: float) -> None:
+        self.lent_ppm = min(max(LEAST_LENT_PPM, int(ppm)), MOST_LENT_PPM)
+        self._blocks.clear()

@@ -1,0 +1,116 @@
+"""How much memory side tasks may have, and how it is shared among them."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from freeride.agents.policy.model import Task
+from freeride.store.records import Memory
+
+M, G = 2**20, 2**30
+# What a task is taken to need before anything is known of it.
+LEAST_BYTES = {Memory.GPU: 1 * G, Memory.HOST: 128 * M}
+GROWTH_MARGIN = 1.1
+# A task that has just freed memory may still be counted in the device's total.
+FREEING_NS = 1_500_000_000
+STEADY_NS = 1_000_000_000
+LEARNING_ITERATIONS = 2
+LEARNING_UNMARKED_NS = 2_000_000_000
+LEARNING_AT_MOST_NS = 120_000_000_000
+
+
+def headroom_bytes(kind: Memory, total_bytes: int) -> int:
+    """Left free, so that a trainer can grow while tasks are being evicted."""
+    return max(G, total_bytes // 20) if kind is Memory.GPU else min(max(256 * M, total_bytes // 20), 16 * G)
+
+
+@dataclass(frozen=True)
+class GpuSample:
+    now_ns: int
+    used_bytes: int  # on the whole GPU
+    side_bytes: int
+    reserved_bytes: int  # by the trainer's allocator, 0 if it does not say
+    peak_reserved_bytes: int
+    has_lent: bool
+    iterations: int | None  # finished so far; None if it marks none
+
+
+class TrainerMemory:
+    """Learns the peak of one trainer, and of whatever else on its GPU is no side task."""
+
+    def __init__(self) -> None:
+        self.peak_bytes = 0
+        self.is_learned = False
+        self._side_bytes: deque[tuple[int, int]] = deque()
+        self._previous_bytes = self._confirmed_bytes = self._steady_bytes = self._steady_since_ns = 0
+        self._first_lent_ns: int | None = None
+
+    def observe(self, sample: GpuSample) -> None:
+        now_ns = sample.now_ns
+        self._side_bytes.append((now_ns, sample.side_bytes))
+        while self._side_bytes[0][0] < now_ns - FREEING_NS:
+            self._side_bytes.popleft()
+        present_bytes = sample.used_bytes - max(size_bytes for _, size_bytes in self._side_bytes)
+        # One sample alone may be a task caught between an allocation and its report.
+        self._confirmed_bytes = max(self._confirmed_bytes, min(present_bytes, self._previous_bytes))
+        self._previous_bytes = present_bytes
+        self.peak_bytes = max(self._confirmed_bytes, present_bytes + sample.peak_reserved_bytes - sample.reserved_bytes)
+
+        if self.peak_bytes > self._steady_bytes * 1.01:
+            self._steady_bytes, self._steady_since_ns = self.peak_bytes, now_ns
+        if self._first_lent_ns is None:
+            self._first_lent_ns = now_ns if sample.has_lent else None
+            return
+        watched_ns = now_ns - self._first_lent_ns
+        if sample.iterations is None:
+            has_seen_enough = watched_ns >= LEARNING_UNMARKED_NS
+        else:
+            has_seen_enough = sample.iterations >= LEARNING_ITERATIONS or watched_ns >= LEARNING_AT_MOST_NS
+        self.is_learned |= has_seen_enough and now_ns - self._steady_since_ns >= STEADY_NS
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The memory of one GPU, or of the host, that side tasks may have in all, and the tasks that have some."""
+
+    kind: Memory
+    room_bytes: int
+    tasks: Sequence[Task]
+
+    def need_bytes(self, task: Task) -> int:
+        """What an earlier run took is only a hint: a task may size itself by the room that it finds."""
+        if declared_bytes := task.declared_bytes(self.kind):
+            return declared_bytes
+        hint_bytes = min(int(task.remembered.memory_bytes.get(self.kind, 0) * GROWTH_MARGIN), self.room_bytes)
+        peak_bytes = int(task.run.peak_bytes.get(self.kind, 0) * GROWTH_MARGIN) if task.run else 0
+        return max(LEAST_BYTES[self.kind], hint_bytes, peak_bytes, task.record.least_bytes.get(self.kind, 0))
+
+    def spare_bytes(self) -> int:
+        return self.room_bytes - sum(max(self.need_bytes(task), task.used_bytes(self.kind)) for task in self.tasks)
+
+    def is_unknown(self, task: Task) -> bool:
+        known = task.declared_bytes(self.kind) or task.remembered.memory_bytes.get(self.kind) or task.placed.is_measured
+        return self.kind is Memory.GPU and not known
+
+    def limits(self) -> dict[Task, int]:
+        """What is spare goes to the task that is being measured, or else evenly to all that declared nothing."""
+        undeclared = [task for task in self.tasks if not task.declared_bytes(self.kind)]
+        growing = [task for task in undeclared if self.is_unknown(task)] or undeclared
+        extra_bytes = max(0, self.spare_bytes()) // max(1, len(growing))
+        unused_bytes = max(0, self.room_bytes - sum(task.used_bytes(self.kind) for task in self.tasks))
+        limits = {}
+        for task in self.tasks:
+            used_bytes = task.used_bytes(self.kind)
+            share_bytes = max(self.need_bytes(task), used_bytes) + extra_bytes * (task in growing)
+            limits[task] = max(1, min(task.declared_bytes(self.kind) or share_bytes, used_bytes + unused_bytes))
+        return limits
+
+    def victims(self) -> list[Task]:
+        """Who must go at once, because the trainer has grown."""
+        excess_bytes = sum(task.used_bytes(self.kind) for task in self.tasks) - self.room_bytes
+        victims = []
+        for task in sorted(self.tasks, key=lambda t: (not t.placed.leaving, t.priority, -t.used_bytes(self.kind))):
+            if excess_bytes > 0 and task.used_bytes(self.kind):
+                victims.append(task)
+                excess_bytes -= task.used_bytes(self.kind)
+        return victims

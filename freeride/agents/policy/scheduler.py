@@ -1,0 +1,295 @@
+"""The node's tasks: which start, and which have to go."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from freeride.agents.policy import conduct
+from freeride.agents.policy.backlog import Backlog
+from freeride.agents.policy.model import Cause, Device, DeviceView, Haste, Leaving, Run, Task, Trainer, Usage
+from freeride.agents.policy.placement import Placement, trainer_obstacle
+from freeride.bus.native import SLOTS
+from freeride.bus.switch import Switch
+from freeride.store.records import Needs, Record, State
+
+ENDED_TASKS_KEPT = 1000
+RETRY_DELAY_NS = (250_000_000, 60_000_000_000)
+# What making and ending a CUDA context may cost the trainer. No gate holds it, so starts are rationed.
+START_COST_NS = 180_000_000
+STARTS_AT_ONCE = 8
+# After this long, a task that waits for memory is no longer overtaken by smaller ones.
+PATIENCE_NS = 600_000_000_000
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """From the store. What a task waits for is among them, or came earlier."""
+
+    tasks: list[tuple[Record, Needs]]
+
+
+@dataclass(frozen=True)
+class Observed:
+    now_ns: int
+    host_room_bytes: int
+    views: dict[str, DeviceView]
+    usages: dict[str, Usage] = field(default_factory=dict)
+    switch: Switch = Switch.ON
+
+
+@dataclass(frozen=True)
+class CancelRequested:
+    task_id: str
+
+
+@dataclass(frozen=True)
+class Begun:
+    """The shell holds the task's claim, and has stored this record."""
+
+    record: Record
+
+
+@dataclass(frozen=True)
+class Vacated:
+    """The task has no process here any more, or could not be begun."""
+
+    record: Record
+
+
+@dataclass(frozen=True)
+class Stopping:
+    pass
+
+
+@dataclass(frozen=True)
+class Start:
+    task: Task
+
+
+@dataclass(frozen=True)
+class End:
+    task: Task
+    haste: Haste
+
+
+@dataclass(frozen=True)
+class Abandon:
+    """Fails a queued task."""
+
+    task: Task
+    reason: str
+
+
+Event = Loaded | Observed | CancelRequested | Begun | Vacated | Stopping
+Command = Start | End | Abandon
+
+
+class Scheduler:
+    def __init__(self, devices: list[Device], max_slowdown: float | None = None) -> None:
+        self.devices = {device.id: device for device in devices}
+        self.tasks: dict[str, Task] = {}
+        self.switch = Switch.ON
+        self.is_stopping = False
+        self._placement = Placement(self.devices)
+        self._start_interval_ns = int(START_COST_NS / max_slowdown) if max_slowdown else 0
+        self._backlog = Backlog()
+        self._delayed: set[Task] = set()
+        self._dependents: dict[str, set[Task]] = {}
+        self._ended: deque[Task] = deque()
+        self._overtaken_since_ns: dict[Task, int] = {}
+
+    @property
+    def placed_tasks(self) -> list[Task]:
+        return self._placement.placed_tasks()
+
+    @property
+    def unfinished_count(self) -> int:
+        return len(self.tasks) - len(self._ended)
+
+    def handle(self, event: Event) -> list[Command]:
+        match event:
+            case Loaded(tasks):
+                changed = [task for record, needs in tasks if (task := self._load(record, needs))]
+                commands = [command for task in changed for command in self._file(task)]
+                self._forget_the_oldest()
+                return commands
+            case Observed():
+                return self._observe(event) + self._place()
+            case CancelRequested(task_id):
+                task = self.tasks.get(task_id)
+                return _send_away(task, Leaving(Cause.CANCEL)) if task and task.run else []
+            case Begun(record):
+                self.tasks[record.id].record = record
+            case Vacated(record):
+                return self._vacate(self.tasks[record.id], record)
+            case Stopping():
+                haste, self.is_stopping = Haste.NOW if self.is_stopping else Haste.GRACE, True
+                leaving = Leaving(Cause.EVICTION, "evicted: its agent was stopped", haste)
+                return [command for task in self.placed_tasks for command in _send_away(task, leaving)]
+        return []
+
+    def reasons(self, tasks: list[Task]) -> list[str | None]:
+        """Why each failed, or is not advancing."""
+        obstacles: dict[Task, str | None] = {}
+        reasons: list[str | None] = []
+        for task in tasks:
+            record = task.record
+            if task.run:
+                reasons.append(self._hindrance(task))
+            elif record.state is not State.QUEUED:
+                reasons.append(record.reason if record.has_ended else None)
+            else:
+                if (first := self._backlog.first_like(task)) not in obstacles:
+                    obstacles[first] = self._obstacle(first)
+                reasons.append("; ".join(filter(None, (record.reason, obstacles[first]))) or None)
+        return reasons
+
+    def _hindrance(self, task: Task) -> str | None:
+        if leaving := task.placed.leaving:
+            return "being cancelled" if leaving.cause is Cause.CANCEL else leaving.reason
+        if self.switch is not Switch.ON:
+            return "paused: `freeride resume` goes on"
+        return trainer_obstacle(task.placed.device) or task.record.reason
+
+    def _obstacle(self, task: Task) -> str | None:
+        if task.waits_for:
+            return f"waiting for task {min(task.waits_for)}"
+        if self.switch is not Switch.ON:
+            return "paused: `freeride resume` goes on"
+        if task in self._delayed:
+            return "about to be tried again"
+        if not (candidates := self._placement.candidates(task)):
+            return f"waiting for an agent that serves {task.record.request.device}"
+        with_trainer = [device for device in candidates if device.view.trainer in (Trainer.LENDING, Trainer.SEVERAL)]
+        if not with_trainer and len(candidates) > 1:
+            return "waiting for a trainer: no device has one"
+        roomiest = max(with_trainer or candidates, key=lambda device: device.view.room_bytes or 0)
+        return self._placement.obstacle(task, roomiest) or "waiting for its turn"
+
+    def _load(self, record: Record, needs: Needs) -> Task | None:
+        task = self.tasks.get(record.id)
+        if task is None:
+            task = self.tasks[record.id] = Task(record, needs)
+            return task
+        if task.run or task.record == record:
+            return None
+        self._unfile(task)
+        task.record, task.remembered = record, needs
+        return task
+
+    def _file(self, task: Task) -> list[Command]:
+        if task.record.has_ended:
+            self._ended.append(task)
+            dependents = list(self._dependents.get(task.id, ()))
+            for dependent in dependents:
+                self._unfile(dependent)
+            return [command for dependent in dependents for command in self._file(dependent)]
+        if task.record.state is not State.QUEUED:
+            return []  # it runs elsewhere
+        earlier = [self.tasks[each].record for each in task.record.request.after if each in self.tasks]
+        if lost := next((each for each in earlier if each.state in (State.FAILED, State.CANCELLED)), None):
+            return [Abandon(task, f"task {lost.id}, which it was to run after, is {lost.state}")]
+        task.waits_for = {each.id for each in earlier if not each.has_ended} or None
+        for task_id in task.waits_for or ():
+            self._dependents.setdefault(task_id, set()).add(task)
+        if not task.waits_for:
+            (self._delayed if task.not_before_ns > self._placement.now_ns else self._backlog).add(task)
+        return []
+
+    def _unfile(self, task: Task) -> None:
+        self._backlog.discard(task)
+        self._delayed.discard(task)
+        self._overtaken_since_ns.pop(task, None)
+        for task_id in task.waits_for or ():
+            self._dependents[task_id].discard(task)
+            if not self._dependents[task_id]:
+                del self._dependents[task_id]
+        task.waits_for = None
+        if task.record.has_ended:
+            self._ended.remove(task)
+
+    def _forget_the_oldest(self) -> None:
+        while len(self._ended) > ENDED_TASKS_KEPT:
+            del self.tasks[self._ended.popleft().id]
+
+    def _vacate(self, task: Task, record: Record) -> list[Command]:
+        run, task.run = task.placed, None
+        run.device.tasks.remove(task)
+        task.record = record
+        if record.measured.memory_bytes:
+            task.remembered = record.measured
+        if run.leaving is None:
+            shortest_ns, longest_ns = RETRY_DELAY_NS
+            task.not_before_ns = self._placement.now_ns + min(shortest_ns << min(record.failures, 10), longest_ns)
+        commands = self._file(task)
+        self._forget_the_oldest()
+        return commands
+
+    def _observe(self, event: Observed) -> list[Command]:
+        placement, self.switch = self._placement, event.switch
+        placement.now_ns, placement.host_room_bytes = event.now_ns, event.host_room_bytes
+        for device_id, view in event.views.items():
+            self.devices[device_id].view = view
+        commands: list[Command] = []
+        for task in self.placed_tasks:
+            conduct.observe(task, event.usages.get(task.id, task.placed.usage))
+            device, leaving = task.placed.device, conduct.misconduct(task)
+            if self.switch is Switch.EVICTED:
+                leaving = leaving or Leaving(Cause.EVICTION, "evicted: by `freeride pause --evict`")
+            if device.is_gpu and device.view.trainer is Trainer.ABSENT:
+                leaving = leaving or Leaving(Cause.EVICTION, "evicted: its trainer ended, and the next may need more")
+            commands += _send_away(task, leaving) if leaving else []
+        for pool in placement.pools(self.devices.values()):
+            for task in pool.victims():
+                reason = f"evicted: {pool.kind} memory ran short"
+                commands += _send_away(task, Leaving(Cause.EVICTION, reason, Haste.NOW, pool.kind))
+        for task in [task for task in self._delayed if task.not_before_ns <= event.now_ns]:
+            self._delayed.remove(task)
+            self._backlog.add(task)
+        return commands
+
+    def _place(self) -> list[Command]:
+        commands: list[Command] = []
+        while self.switch is Switch.ON and not self.is_stopping and (step := self._place_one()):
+            commands += step
+            if not isinstance(step[0], Start):
+                break
+        for pool in self._placement.pools(self.devices.values()):
+            for task, limit_bytes in pool.limits().items():
+                run = task.placed
+                run.limit_bytes[pool.kind] = limit_bytes
+                run.best_room_bytes[pool.kind] = max(run.best_room_bytes.get(pool.kind, 0), pool.room_bytes)
+        return commands
+
+    def _place_one(self) -> list[Command]:
+        placement = self._placement
+        open_ids = {device.id for device in self.devices.values() if device.view.trainer is Trainer.LENDING}
+        for task in self._backlog.heads(open_ids) if open_ids else ():
+            among = [device for device in placement.candidates(task) if device.id in open_ids]
+            if device := placement.best_device(task, among, self._backlog.pinned_to):
+                return [self._start(task, device)]
+            if (victims := placement.victims(task, among)) is not None:  # and nobody behind it may take their room
+                leaving = Leaving(Cause.EVICTION, f"evicted: preempted by task {task.id}")
+                return [command for victim in victims for command in _send_away(victim, leaving)]
+            if placement.now_ns - self._overtaken_since_ns.setdefault(task, placement.now_ns) > PATIENCE_NS:
+                would_fit = (each for each in among if placement.obstacle(task, each, self.placed_tasks) is None)
+                if kept := next(would_fit, None):
+                    open_ids.remove(kept.id)
+        return []
+
+    def _start(self, task: Task, device: Device) -> Start:
+        self._unfile(task)
+        task.run = Run(device, min(set(range(1, SLOTS + 1)) - {other.placed.owner for other in device.tasks}))
+        device.tasks.append(task)
+        if device.is_gpu:
+            earliest_ns = self._placement.now_ns - (STARTS_AT_ONCE - 1) * self._start_interval_ns
+            device.start_debt_until_ns = max(device.start_debt_until_ns, earliest_ns) + self._start_interval_ns
+        return Start(task)
+
+
+def _send_away(task: Task, leaving: Leaving) -> list[Command]:
+    """The first cause stands, unless a cancel follows. Haste only ever grows."""
+    run, earlier = task.placed, task.placed.leaving
+    kept = leaving if earlier is None or leaving.cause is Cause.CANCEL else earlier
+    haste = max(leaving.haste, earlier.haste if earlier else Haste.GRACE)
+    run.leaving = Leaving(kept.cause, kept.reason, haste, kept.short_of)
+    return [End(task, haste)] if earlier is None or haste > earlier.haste else []

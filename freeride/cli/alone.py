@@ -1,0 +1,108 @@
+"""Runs a task here and now, with no agent."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+from typing import Annotated
+
+import typer
+
+from freeride.bus import devices, task_environment
+from freeride.client import Client
+from freeride.errors import FreeRideError
+from freeride.store import runs
+from freeride.store.queue import Claim
+from freeride.store.records import State
+from freeride.worker import checkpoints
+from freeride.worker.pacing import Pacer, StepPrinter
+from freeride.worker.runner import run_task
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run(
+    target: Annotated[str | None, typer.Argument(metavar="TASK")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENTS]")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cpu:N or a GPU; by default the first GPU, if any.")] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="ID", help="Finish a submitted task, from its last checkpoint.")
+    ] = None,
+) -> None:
+    """Run a task alone, here and now, with no agent. `freeride run TASK --help` lists its arguments.
+
+    \b
+    Examples:
+      freeride run pagerank edges.txt --out ranks.csv
+      freeride run --resume t6b2e8f3f9a61c0
+    """
+    if (target is None) == (resume is None):
+        raise FreeRideError("give either a task or --resume ID; see `freeride run --help`")
+    backend = _take_device(device)
+    if resume is None:
+        run_task(str(target), arguments or [], backend, Pacer(StepPrinter()))
+        return
+    client = Client()
+    with client._store() as store:
+        if store.read(resume).state is State.DONE:
+            return
+        for earlier in map(store.read, store.read(resume).request.after):
+            if earlier.state is not State.DONE:
+                raise FreeRideError(f"task {resume} runs after task {earlier.id}, which is {earlier.state}")
+        with store.reopen(resume, task_environment.inheritable(os.environ)) as claim:
+            _finish(claim, backend, client)
+    client._tell_the_agent(resume)
+    if claim.record.state is not State.DONE:
+        raise FreeRideError(f"task {resume} is {claim.record.state}: {claim.record.reason or 'as was asked'}")
+
+
+def _take_device(device: str | None) -> str:
+    if device in (None, "cpu"):
+        return "cuda" if device is None and devices.visible_gpus() else "cpu"
+    devices.require_present(chosen := devices.resolve(str(device)))
+    if (core := devices.core_of(chosen)) is not None:
+        os.sched_setaffinity(0, {core})
+        return "cpu"
+    os.environ["CUDA_VISIBLE_DEVICES"] = chosen
+    return "cuda"
+
+
+def _finish(claim: Claim, backend: str, client: Client) -> None:
+    """The task's process shares the claim, so nobody else starts it while that lives."""
+    runs.begin(claim, None, gated=False)
+    claim.save(claim.record.moved_to(State.RUNNING))
+    client._tell_the_agent(claim.record.id)
+    request, environment = claim.record.request, runs.prepare(claim) | {task_environment.BACKEND: backend}
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES") if backend == "cuda" else "") is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = visible
+    try:
+        process = subprocess.Popen(request.argv, cwd=request.cwd, env=environment, pass_fds=[claim.lock.fileno()])
+    except OSError as error:
+        claim.save(claim.record.moved_to(State.FAILED, reason=f"could not start: {error}"))
+        return
+    was_stopped = False
+
+    def stop(*_: object) -> None:
+        nonlocal was_stopped
+        (process.kill if was_stopped else process.terminate)()
+        was_stopped = True
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+    while process.returncode is None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+        if not was_stopped and claim.is_to_be_cancelled():
+            stop()
+    record = dataclasses.replace(claim.record, exit_code=process.returncode, run=None)
+    if steps := checkpoints.steps_saved(environment[task_environment.CHECKPOINT_DIR]):
+        record = dataclasses.replace(record, steps=steps, total=record.total if process.returncode else steps)
+    if process.returncode == 0 and (request.iterative or not was_stopped):
+        claim.save(record.moved_to(State.DONE, reason=None))
+    elif was_stopped:
+        claim.save(record.moved_to(State.QUEUED, reason="interrupted while it ran alone"))
+        claim.recover()
+    else:
+        claim.save(record.moved_to(State.FAILED, reason=runs.failure(claim, process.returncode)))

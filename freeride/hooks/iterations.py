@@ -1,0 +1,33 @@
+"""Times the trainer's iterations for the agent, and keeps side work out of those that are not lent."""
+
+from freeride.bus.iterations import is_lent
+from freeride.bus.page import Iteration, Page
+
+# A rest outlasts any usual iteration, and still ends if the trainer stalls or dies in it.
+REST_ITERATIONS = 4
+REST_MARGIN_NS = 1_000_000_000
+
+
+class Iterations:
+    def __init__(self) -> None:
+        self._marker_id = 0
+        self._number = -2
+        self._start_ns = self._length_ns = 0
+        self._lent = True
+
+    def mark(self, page: Page, number: int, now_ns: int, marker: object) -> None:
+        if marker is not None:
+            self._marker_id = self._marker_id or id(marker)
+        if self._marker_id and self._marker_id != id(marker):
+            return
+        fields = page.fields
+        fields.marks_iterations = 1
+        if number == self._number + 1:
+            self._length_ns = now_ns - self._start_ns
+            page.add_iteration(Iteration(self._number, self._length_ns, self._lent))
+        was_lent, lent_ppm = self._lent, fields.lent_ppm
+        self._number, self._start_ns, self._lent = number, now_ns, not lent_ppm or is_lent(number, lent_ppm)
+        if not self._lent:
+            page.rest(now_ns + REST_ITERATIONS * self._length_ns + REST_MARGIN_NS)
+        elif not was_lent:
+            page.rest(0)

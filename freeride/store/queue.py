@@ -1,0 +1,251 @@
+"""The durable queue. Any number of agents and clients, on any number of nodes, may use one at once.
+
+tasks/ID/task.json    the record. Only the holder of tasks/ID/lock writes it, always by a rename
+tasks/ID/environment  the submitter's variables, until the task is done or cancelled
+index/open/ID         the task has not ended. Making this entry is what accepts a task
+index/running/ID      someone ran it when it was last written; if its lock is free, they died
+index/cancel/ID       for whoever holds its lock, or takes it next
+index/keys/HASH       a link to the id that was submitted with this key
+index/needs/HASH      what a command needed when it last ran
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from freeride.bus import durable, leftovers
+from freeride.bus.paths import make_private, require_private
+from freeride.errors import FreeRideError
+from freeride.store.records import FORMAT_VERSION, Needs, Record, Request, State
+
+MAX_UNFINISHED_TASKS = 20_000
+# An agent that looks a task over holds its lock for an instant, and one that has ended it until that is stored.
+CLAIM_PATIENCE_S = 3.0
+CHECKPOINT_FOLDER = "checkpoint"
+
+Index = Literal["open", "running", "cancel", "keys", "needs"]
+_ID = re.compile(r"t[0-9a-f]{14}")
+
+
+class UnknownTask(FreeRideError):
+    def __init__(self, task_id: str) -> None:
+        super().__init__(f"no task has the id {task_id[:80]!r}: `freeride status` lists them")
+
+
+def require_room(unfinished: int) -> None:
+    if unfinished >= MAX_UNFINISHED_TASKS:
+        raise FreeRideError(f"the queue is full at {MAX_UNFINISHED_TASKS:,} tasks: wait for some, or cancel them")
+
+
+class Store:
+    """Its methods raise OSError when the disk fails them."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FreeRideError(
+                f"cannot use {self.root}: {error.strerror}; mend that, or set FREERIDE_STATE_DIR"
+            ) from error
+
+    def create(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in ("tasks", "index"):
+            make_private(self.root / folder)
+        for index in ("open", "running", "cancel", "keys", "needs"):
+            (self.root / "index" / index).mkdir(exist_ok=True)
+
+    def directory(self, task_id: str) -> Path:
+        if not _ID.fullmatch(task_id):
+            raise UnknownTask(task_id)
+        return self.root / "tasks" / task_id
+
+    def entry(self, index: Index, name: str = "") -> Path:
+        return self.root / "index" / index / name
+
+    def listed(self, index: Index) -> set[str]:
+        return set(_ids_in(self.entry(index)))
+
+    def newest_ids(self, count: int) -> list[str]:
+        return sorted(_ids_in(self.root / "tasks"))[-count:]
+
+    def read(self, task_id: str) -> Record:
+        path = self.directory(task_id) / "task.json"
+        try:
+            require_private(self.root / "tasks")
+            return Record.from_json(durable.read_json(path, FORMAT_VERSION))
+        except FileNotFoundError:
+            raise UnknownTask(task_id) from None
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise FreeRideError(f"{path} is damaged: remove it") from error
+
+    def id_for_key(self, key: str) -> str | None:
+        try:
+            task_id = os.readlink(self._key_link(key))
+            if not self.read(task_id).has_ended:
+                self.entry("open", task_id).touch()  # its submitter may have died just before this
+        except FileNotFoundError:
+            return None
+        except UnknownTask:  # its folder was removed
+            self._key_link(key).unlink(missing_ok=True)
+            return None
+        return task_id
+
+    def _key_link(self, key: str) -> Path:
+        return self.entry("keys", hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest())
+
+    def add(self, request: Request, environment: dict[str, str], key: str | None = None) -> str:
+        """The task is on the disk when this returns."""
+        self.create()
+        record = Record(f"t{int(time.time()):08x}{secrets.token_hex(3)}", request, time.time_ns())
+        try:
+            (directory := self.directory(record.id)).mkdir(mode=0o700)
+        except FileExistsError:
+            return self.add(request, environment, key)
+        try:
+            durable.write_json(directory / "environment", FORMAT_VERSION, {"variables": environment})
+            durable.write_json(directory / "task.json", FORMAT_VERSION, dataclasses.asdict(record))
+            durable.sync_directory(directory.parent)
+            if key is not None:
+                self._key_link(key).symlink_to(record.id)
+                durable.sync_directory(self.entry("keys"))
+            self.entry("open", record.id).touch()
+            durable.sync_directory(self.entry("open"))
+        except BaseException as error:
+            shutil.rmtree(directory, ignore_errors=True)
+            if isinstance(error, FileExistsError) and key is not None:  # another submit was quicker
+                return self.id_for_key(key) or self.add(request, environment, key)
+            raise
+        return record.id
+
+    def claim(self, task_id: str, patience_s: float = 0.0) -> "Claim | None":
+        """None while someone else holds the task. What its last holder left undone is finished first."""
+        self.read(task_id)
+        deadline_s = time.monotonic() + patience_s
+        with contextlib.ExitStack() as on_failure:
+            lock = on_failure.enter_context((self.directory(task_id) / "lock").open("a+b"))
+            while not _try_lock(lock):
+                if time.monotonic() >= deadline_s:
+                    return None
+                time.sleep(0.01)
+            claim = Claim(self, lock, self.read(task_id))
+            claim.recover()
+            on_failure.pop_all()
+        return claim
+
+    def cancel(self, task_id: str) -> None:
+        """A task that is running ends once its agent sees the entry."""
+        if not self.read(task_id).has_ended:
+            self.entry("cancel", task_id).touch()
+            if claim := self.claim(task_id):
+                claim.close()
+
+    def reopen(self, task_id: str, environment: dict[str, str]) -> "Claim":
+        """Queues a failed or cancelled task again. `environment` is used if its own has been erased."""
+        claim = self.claim(task_id, CLAIM_PATIENCE_S)
+        if claim is None:
+            raise FreeRideError(f"task {task_id} is running: cancel it first")
+        with contextlib.ExitStack() as on_failure:
+            record = on_failure.enter_context(claim).record
+            if record.state is State.DONE:
+                raise FreeRideError(f"task {task_id} is done: submit it again to repeat it")
+            if record.has_ended:
+                if not (path := claim.directory / "environment").exists():
+                    durable.write_json(path, FORMAT_VERSION, {"variables": environment})
+                self.entry("open", task_id).touch()
+                durable.sync_directory(self.entry("open"))
+                afresh = {"failures": 0, "overruns": 0, "granted_ns": 0, "least_bytes": {}}
+                claim.save(record.moved_to(State.QUEUED, reason=None, exit_code=None, **afresh))
+            on_failure.pop_all()
+        return claim
+
+    def remembered_needs(self, request: Request) -> Needs:
+        with contextlib.suppress(OSError, FreeRideError, KeyError, TypeError, ValueError):
+            return Needs.from_json(durable.read_json(self.entry("needs", request.signature), FORMAT_VERSION))
+        return Needs()
+
+    def remember_needs(self, request: Request, needs: Needs) -> None:
+        with contextlib.suppress(OSError):  # they can be measured again
+            durable.write_json(self.entry("needs", request.signature), FORMAT_VERSION, dataclasses.asdict(needs))
+
+
+class Claim:
+    """The right to run a task and to write its record. It ends when the last process that has `lock` closes it."""
+
+    def __init__(self, store: Store, lock: BinaryIO, record: Record) -> None:
+        self._store = store
+        self.lock = lock
+        self.record = record
+        self.directory = store.directory(record.id)
+
+    def environment(self) -> dict[str, str]:
+        return dict(durable.read_json(self.directory / "environment", FORMAT_VERSION)["variables"])
+
+    def save(self, record: Record) -> None:
+        if record.state in (State.STARTING, State.RUNNING):
+            self._store.entry("running", record.id).touch()
+        durable.write_json(self.directory / "task.json", FORMAT_VERSION, dataclasses.asdict(record))
+        self.record = record
+        self._tidy()
+
+    def is_to_be_cancelled(self) -> bool:
+        return self._store.entry("cancel", self.record.id).exists()
+
+    def recover(self) -> None:
+        record = self.record
+        if record.state in (State.STARTING, State.RUNNING):
+            leftovers.end(record.run)
+            record = record.moved_to(State.QUEUED, reason="interrupted: its agent died", run=None)
+        if not record.has_ended and self.is_to_be_cancelled():
+            record = record.moved_to(State.CANCELLED, reason=None)
+        if record is self.record:
+            self._tidy()
+        else:
+            self.save(record)
+
+    def _tidy(self) -> None:
+        record = self.record
+        if record.state in (State.DONE, State.CANCELLED):
+            (self.directory / "environment").unlink(missing_ok=True)  # it may hold secrets
+        if record.state is State.DONE:
+            shutil.rmtree(self.directory / CHECKPOINT_FOLDER, ignore_errors=True)
+        if record.has_ended:
+            self._store.entry("cancel", record.id).unlink(missing_ok=True)
+            self._store.entry("open", record.id).unlink(missing_ok=True)
+        if record.has_ended or record.state is State.QUEUED:
+            self._store.entry("running", record.id).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self.lock.close()
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _try_lock(lock: BinaryIO) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _ids_in(directory: Path) -> Iterator[str]:
+    with contextlib.suppress(FileNotFoundError):
+        yield from filter(_ID.fullmatch, os.listdir(directory))
