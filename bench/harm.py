@@ -1,7 +1,8 @@
 """What a careless task, or the agent's death, costs a training on the GPU, in isolated mode.
 
-Each case trains the same iterations from the same weights, and has its fault in the middle of them. It provokes a GPU
-fault in a task's own context, so do not run it where an MPS daemon serves others.
+Each case trains the same iterations from the same weights, and has its fault in the middle of them. Its cost is the
+time that they took beyond their median; bench/harvest.py measures what side work costs all the time. This provokes
+a GPU fault in a task's own context, so do not run it where an MPS daemon serves others.
 
 Example: python bench/harm.py
 """
@@ -80,18 +81,23 @@ def measure(gpu: str, iterations: int) -> list[dict[str, Any]]:
             runs[case] = train(task_name)
             common.say(f"{case}: {runs[case]['reason']}; {[round(s * 1000) for s in runs[case]['seconds']]}")
         alone.append(train(None))
-    alone_s = statistics.fmean(sum(run["seconds"][1:]) for run in alone)
     expected = alone[0]["losses"]
     for case, run in {"alone, before": alone[0], **runs, "alone, after": alone[1]}.items():
         seconds, losses = run.pop("seconds")[1:], run.pop("losses")
-        figures = {"cost_ms": (sum(seconds) - alone_s) * 1000, "longest_iteration_ms": max(seconds) * 1000}
+        median_s = statistics.median(seconds)
+        figures_s = {
+            "cost_ms": sum(seconds) - median_s * len(seconds),
+            "median_ms": median_s,
+            "longest_ms": max(seconds),
+        }
+        figures = {name: value_s * 1000 for name, value_s in figures_s.items()}
         rows.append({"case": case, **run, **figures, "losses_identical": losses == expected})
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--iterations", type=int, choices=range(10, 1000), metavar="N", default=40)
+    parser.add_argument("--iterations", type=int, choices=range(10, 1000), metavar="N", default=30)
     parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
     if not (gpus := devices.visible_gpus()):
@@ -101,8 +107,8 @@ def main() -> None:
     if options.json:
         common.print_json({"rows": rows})
         return
-    keys = ("case", "cost_ms", "longest_iteration_ms", "losses_identical", "state", "attempts", "reason")
-    cells = [[f"{row[key]:.0f}" if key.endswith("_ms") else str(row[key]) for key in keys] for row in rows]
+    keys = ("case", "cost_ms", "median_ms", "longest_ms", "losses_identical", "state", "attempts", "reason")
+    cells = [[f"{row[key]:.1f}" if key.endswith("_ms") else str(row[key]) for key in keys] for row in rows]
     common.print_markdown(list(keys), cells)
     print(common.hardware())
 

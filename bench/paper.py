@@ -36,6 +36,8 @@ SLICES: dict[str, list[tuple[str, int, dict[str, int]]]] = {
 
 
 def _label(stage: int, changes: dict[str, int]) -> str:
+    usual = Plan.one_gpu_rig("", stage)
+    changes = {name: value for name, value in changes.items() if getattr(usual, name) != value}
     return ", ".join([f"stage {stage}", *(f"{name.replace('_', '-')} {value}" for name, value in changes.items())])
 
 

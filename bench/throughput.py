@@ -69,11 +69,14 @@ def resize(directory: Path) -> dict[str, Any]:
 
 
 def generate(directory: Path) -> dict[str, Any]:
-    """Prompts of 8 to 200 tokens, beside transformers on batches in file order. Both times include loading."""
+    """Prompts of 8 to 200 tokens, beside transformers on batches in file order, with as large a cache.
+
+    Both times include loading.
+    """
     sys.path.remove(str(Path(__file__).resolve().parent))  # or transformers takes kernels.py for its optional package
     import transformers
 
-    count, batch, shape = (1024, 256, (12, 768)) if BACKEND == "cuda" else (64, 16, (2, 128))
+    count, batch, shape = (2048, 256, (12, 768)) if BACKEND == "cuda" else (64, 16, (2, 128))
     inputs.language_model(model := directory / "model", *shape)
     inputs.prompts(prompts := directory / "prompts.jsonl", count, 8, 200)
     texts = [json.loads(line)["prompt"] for line in prompts.read_text().splitlines()]
@@ -88,7 +91,12 @@ def generate(directory: Path) -> dict[str, Any]:
             )
 
     plain(texts[:batch])
-    options = f"--max-new-tokens={NEW_TOKENS}", f"--batch={batch}", "--out", directory / "out.jsonl"
+    options = (
+        f"--max-new-tokens={NEW_TOKENS}",
+        f"--batch-tokens={batch * (200 + NEW_TOKENS)}",
+        "--out",
+        directory / "out.jsonl",
+    )
     ours_s, peer_s = _task_seconds("generate", prompts, "--model", model, *options), _seconds(lambda: plain(texts))
     return {"tokens_per_s": count * NEW_TOKENS / ours_s, "transformers_tokens_per_s": count * NEW_TOKENS / peer_s}
 

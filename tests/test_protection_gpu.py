@@ -13,7 +13,7 @@ import pytest
 from freeride.bus import devices, mps
 from freeride.client import Client
 from freeride.demo.processes import Child, running_agent
-from tests.helpers import PROGRAMS, eventually, gate_environment, task_status
+from tests.helpers import PROGRAMS, ROOT, eventually, gate_environment, task_status
 
 pytestmark = pytest.mark.gpu
 G = 2**30
@@ -85,6 +85,15 @@ def test_nvml_catches_a_task_that_sheds_the_library(gpu):
         (status,) = client.wait(client.submit(command, gpu_memory="2G", retries=2), timeout=60)
     assert (status["state"], status["attempts"]) == ("failed", 1)
     assert "over its GPU memory limit of 2.0G" in status["reason"]
+
+
+def test_a_gpu_fault_fails_its_task_alone(gpu):
+    client = Client()
+    with running_agent([gpu]), gpu_trainer(gpu) as trainer:
+        (status,) = client.wait(client.submit(f"{ROOT}/bench/careless_tasks.py:makes_an_illegal_access"), timeout=60)
+        assert tell(trainer, G) == "grown"
+    assert (status["state"], status["attempts"]) == ("failed", 1)
+    assert "ILLEGAL_ADDRESS" in status["reason"]
 
 
 @pytest.mark.skipif(not shutil.which(mps.CONTROL), reason="no MPS")

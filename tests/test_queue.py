@@ -8,12 +8,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from bench.careless_tasks import ledger_lines
 from freeride import Client, FreeRideError
 from freeride.demo.processes import running_agent
-from freeride.store import queue
+from freeride.store import queue, runs
 from tests.helpers import CORE, LEDGER, cli, eventually, task_status, trainer
 
 
@@ -120,3 +121,31 @@ def test_a_client_finds_the_agents_state_directory(monkeypatch, tmp_path):
             Client().submit(["true"])
         monkeypatch.delenv("FREERIDE_STATE_DIR")
         assert (tmp_path / "elsewhere/tasks" / Client().submit(["true"])).is_dir()
+
+
+def test_a_run_that_a_power_cut_took_out_of_the_index_is_queued_again(paths):
+    store, task_id = queue.Store(paths.state), Client().submit(["false"], env={"TOKEN": "s3cret"})
+    with store.claim(task_id) as claim:
+        runs.begin(claim, CORE, gated=False)
+    store.entry("running", task_id).unlink()
+    with running_agent([CORE]), trainer():
+        assert Client().wait(task_id, timeout=60)[0]["attempts"] == 2
+        assert b"s3cret" in stored_bytes(paths)
+        Client().cancel(task_id)
+        assert b"s3cret" not in stored_bytes(paths)
+
+
+def test_a_task_cannot_be_claimed_while_its_supervisor_lives(agent, paths):
+    with trainer():
+        task_id = Client().submit(["sh", "-c", "ls /proc/$$/fd; exec sleep 1000"])
+        assert eventually(lambda: Client().logs(task_id)).split() == ["0", "1", "2"]
+        supervisor = psutil.Process(task_status(Client(), task_id)["pid"]).parent()
+        agent.process.send_signal(signal.SIGSTOP)
+        supervisor.suspend()
+        agent.process.kill(), agent.process.wait()
+        try:
+            assert queue.Store(paths.state).claim(task_id) is None
+        finally:
+            supervisor.resume()
+        with queue.Store(paths.state).claim(task_id, patience_s=30) as claim:
+            assert claim.record.state == "queued"

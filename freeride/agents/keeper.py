@@ -55,7 +55,9 @@ class Keeper:
             listed = store.listed("open")
             changed |= listed ^ self._open
             for task_id in listed - self._open - self._held:
-                if (record := self._read(task_id)) and record.has_ended:
+                if (
+                    record := self._read(task_id)
+                ) and record.state is not State.QUEUED:  # the index may have been cut short
                     self._recover(task_id)
         return self.load(changed), cancelled & self._held
 

@@ -53,6 +53,20 @@ class Iteration(NamedTuple):
     lent: bool
 
 
+def _is_claimed(descriptor: int, role: Role) -> bool:
+    found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, role, 1, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+
+def has_agent(path: Path) -> bool:
+    """Far cheaper than mapping the page, which a killed agent leaves behind."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return _is_claimed(descriptor, Role.AGENT)
+    finally:
+        os.close(descriptor)
+
+
 class Page:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -102,8 +116,7 @@ class Page:
         fcntl.fcntl(self._locks, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, role, 1, 0))
 
     def is_claimed_by_another(self, role: Role) -> bool:
-        found = fcntl.fcntl(self._locks, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, role, 1, 0))
-        return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+        return _is_claimed(self._locks.fileno(), role)
 
     def resign(self) -> None:
         """Gives up every role. The mapping stays until this object goes."""

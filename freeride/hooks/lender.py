@@ -16,6 +16,7 @@ from freeride.hooks.link import Link, former_pages
 
 LOOK_FOR_AGENT_NS = 100_000_000
 CHECK_AGENT_NS = 500_000_000
+REPORT_MEMORY_NS = 250_000_000
 # After this many short runs a wait is only timed. It may be a transfer that the next stage waits for.
 SHORT_STREAK = 3
 # A wait on a stream cannot be timed from the host, so a short one is tried again now and then.
@@ -46,7 +47,7 @@ class Lender:
         self._sites = Sites()
         self._iterations = Iterations()
         self._link: Link | None = None
-        self._check_at_ns = 0
+        self._check_at_ns = self._report_at_ns = 0
         self._anchor_ns = 0
         self._users = 0
         # The wait under way: link, site, expected_ns, whether on the stream, start if it is only timed.
@@ -122,7 +123,12 @@ class Lender:
 
     def _open(self, link: Link, site: Site, expected_ns: int, ticket: int | None) -> None:
         if link.lends:
-            link.offer(link.page.epoch if ticket is None else ticket, *site.forecast(expected_ns, self._anchor_ns))
+            forecast_ns, by_ns = site.forecast(expected_ns, self._anchor_ns)
+            link.offer(link.page.epoch if ticket is None else ticket, forecast_ns, by_ns)
+            # In a long wait, this costs the trainer nothing.
+            if self._gpu and forecast_ns >= ANCHOR_NS and (now_ns := monotonic_ns()) >= self._report_at_ns:
+                self._report_at_ns, fields = now_ns + REPORT_MEMORY_NS, link.page.fields
+                fields.reserved_bytes, fields.peak_reserved_bytes = gpu.reserved_bytes(self._gpu.index)
 
     def _close(self, link: Link, site: Site, expected_ns: int) -> None:
         if link.lends:
@@ -144,8 +150,6 @@ class Lender:
                 self._drop_link()
             if self._link is None:
                 self._link = Link.find(self._paths, self._device)
-            if self._gpu and self._link and self._link.lends and not (fields := self._link.page.fields).paused:
-                fields.reserved_bytes, fields.peak_reserved_bytes = gpu.reserved_bytes(self._gpu.index)
         except (FreeRideError, OSError) as error:  # another agent may come that we can talk to
             warn_once(str(error))
         except Exception as error:

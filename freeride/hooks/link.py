@@ -8,7 +8,7 @@ from time import monotonic_ns
 import zmq
 
 from freeride.bus import events, messages
-from freeride.bus.page import Page, Role
+from freeride.bus.page import Page, Role, has_agent
 from freeride.bus.paths import Paths, require_private
 
 # Their locks tell the agent that this process, though detached, still has its memory.
@@ -38,13 +38,9 @@ class Link:
     def find(cls, paths: Paths, device: str) -> "Link | None":
         try:
             require_private(paths.live)
-            page = Page(paths.page(device))
+            return cls(Page(path), paths, device) if has_agent(path := paths.page(device)) else None
         except FileNotFoundError:
             return None
-        if page.is_claimed_by_another(Role.AGENT):
-            return cls(page, paths, device)
-        page.resign()
-        return None
 
     def is_current(self) -> bool:
         page = self.page

@@ -147,8 +147,12 @@ class Store:
         return claim
 
     def cancel(self, task_id: str) -> None:
-        """A task that is running ends once its agent sees the entry."""
-        if not self.read(task_id).has_ended:
+        """A task that is running ends once its agent sees the entry. A failed one only loses its environment."""
+        if self.read(task_id).has_ended:
+            with self.claim(task_id) or contextlib.nullcontext() as ended:
+                if ended and ended.record.has_ended:
+                    (ended.directory / "environment").unlink(missing_ok=True)
+        else:
             self.entry("cancel", task_id).touch()
             if claim := self.claim(task_id):
                 claim.close()

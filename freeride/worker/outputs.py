@@ -44,6 +44,16 @@ class Output:
             if len(self._pending) > MOST_PENDING_BYTES:
                 self._flush(sync=False)
 
+    def flush(self) -> None:
+        """Does nothing: lines are written with the next checkpoint."""
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, exception_type: object, *details: object) -> None:
+        if exception_type is None:
+            self.close()
+
     def close(self) -> None:
         """Completes the file. The task's end does that too, unless it fails."""
         if not self._is_closed and not self._is_muted:

@@ -13,7 +13,8 @@
 #define GATED(stream, key, arguments)                     \
     gate_pass pass = gate_enter(stream, per_thread, key); \
     result = real arguments;                              \
-    gate_leave(pass);
+    gate_leave(pass);                                     \
+    gate_note_result(result);
 
 /* Splits `count` units into calls of at most `most`; the arguments use `done` and `piece`. */
 #define IN_PIECES(stream, count, most, arguments)                          \
@@ -94,6 +95,16 @@ WRAP(cuMemcpy2DUnaligned, _v2, _ptds, (const void *copy), GATED(NULL, GATE_UNTIM
 WRAP_FILL_2D(cuMemsetD2D8, unsigned char);
 WRAP_FILL_2D(cuMemsetD2D16, unsigned short);
 WRAP_FILL_2D(cuMemsetD2D32, unsigned);
+
+/* These queue nothing, but they are where a program learns of a fault. */
+#define WRAP_WAIT(name, base, since, is_per_thread, parameters, arguments) \
+    WRAP_FORM(name, base, since, is_per_thread, parameters, gate_note_result(result = real arguments);)
+
+WRAP_WAIT(cuCtxSynchronize, cuCtxSynchronize, 0, false, (void), ());
+WRAP_WAIT(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, false, (CUcontext context), (context));
+WRAP_WAIT(cuEventSynchronize, cuEventSynchronize, 0, false, (CUevent event), (event));
+WRAP_WAIT(cuStreamSynchronize, cuStreamSynchronize, 0, false, (CUstream stream), (stream));
+WRAP_WAIT(cuStreamSynchronize_ptsz, cuStreamSynchronize, PER_THREAD_VERSION, true, (CUstream stream), (stream));
 
 FR_EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
     unsigned flags;

@@ -148,6 +148,11 @@ void gate_leave(gate_pass pass) {
     task.slot->lane_marks[pass.lane_to_mark] = mark;
 }
 
+void gate_note_result(CUresult result) {
+    bool is_fatal = result >= CUDA_ERROR_ILLEGAL_ADDRESS && result <= CUDA_ERROR_LAUNCH_FAILED;
+    if (is_fatal && task.page) task.slot->gpu_mark = 0;
+}
+
 void gate_await_long_bubble(void) {
     if (!task_find() || !task.gated) return;
     while (!fr_await_lease(task.page, task.owner, FR_NEED_LONGEST, false, FR_FOREVER)) {}

@@ -20,6 +20,8 @@ static inline uint64_t gate_hash(uint64_t hash, uint64_t value) {
 /* These two go around each call that queues GPU work. Work with the same key takes the same time. */
 gate_pass gate_enter(CUstream stream, bool per_thread, uint64_t key);
 void gate_leave(gate_pass pass);
+/* After a fault the GPU writes no more marks, which must not be taken for a kernel that never ends. */
+void gate_note_result(CUresult result);
 /* Blocks the host until the longest bubble begins, for work that no stream wait can hold. */
 void gate_await_long_bubble(void);
 

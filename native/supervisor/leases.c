@@ -21,6 +21,14 @@ typedef struct {
     uint64_t lease_end_ns, closed_ns, changed_ns;
 } drain_watch;
 
+static _Atomic bool host_must_run;
+
+void let_the_host_run(fr_slot *slot) {
+    host_must_run = true;
+    fr_doorbell_ring(&slot->doorbell);
+    tree_signal(SIGCONT);
+}
+
 static uint64_t earlier(uint64_t a_ns, uint64_t b_ns) { return a_ns < b_ns ? a_ns : b_ns; }
 
 /* False if nothing is queued behind the work that follows `mark`, so that nothing will mark its end. */
@@ -108,7 +116,7 @@ void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core) {
         uint32_t host = slot->host;
         /* A parked task needs no signal, but on a lent core its children do. */
         bool would_run = host == FR_HOST_HELD || (host == FR_HOST_PARKED && on_core && tree_size() > 1);
-        if (holds || slot->released || !(barred || would_run)) {
+        if (holds || slot->released || host_must_run || !(barred || would_run)) {
             if (stopped_at_ns) {
                 slot->stopped_ns += now_ns - stopped_at_ns;
                 stopped_at_ns = 0;

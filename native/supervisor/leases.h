@@ -5,5 +5,7 @@
 #include "../page.h"
 
 _Noreturn void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core);
+/* Any thread. From now on the host is never stopped. */
+void let_the_host_run(fr_slot *slot);
 
 #endif

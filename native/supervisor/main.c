@@ -124,8 +124,12 @@ static int kill_the_task(void) {
     static bool contexts_ended;
     fr_slot *slot = fr_slot_of(page, owner);
     slot->frozen = 1;
-    fr_doorbell_ring(&slot->doorbell);
-    if (under_mps && !contexts_ended && !(contexts_ended = mps_end_clients())) return MPS_RETRY_MS;
+    if (!under_mps) fr_doorbell_ring(&slot->doorbell);
+    else if (!contexts_ended) {
+        /* A client takes part in its own end. Asked to end a stopped one, the server hangs, for everyone. */
+        let_the_host_run(slot);
+        if (!(contexts_ended = mps_end_clients())) return MPS_RETRY_MS;
+    }
     tree_signal(SIGKILL);
     return ENDING_MS;
 }

@@ -11,7 +11,7 @@ from freeride.tasks.language.records import Record
 
 
 def check(
-    prompts: Path, out: Path, max_new_tokens: int, temperature: float, batch: int, batch_tokens: int, **_: object
+    prompts: Path, out: Path, max_new_tokens: int, temperature: float, batch: int, batch_tokens: int | None, **_: object
 ) -> None:
     checks.require(max_new_tokens > 0, "--max-new-tokens must be 1 or more")
     checks.require(0 <= temperature <= 100, "--temperature must be from 0, which is greedy, to 100")
@@ -29,13 +29,13 @@ def generate(
     max_new_tokens: int = 64,
     temperature: float = 0.0,
     chat: bool = False,
-    batch: int = 256,
-    batch_tokens: int = 32768,
+    batch: int = 1024,
+    batch_tokens: int | None = None,
     seed: int = 0,
 ) -> None:
     """Continues each {"id", "prompt"} line, and writes {"id", "text"} or {"id", "error"}. A step is one batch.
 
-    --chat wraps each prompt in the model's chat template.
+    --chat wraps each prompt in the model's chat template. By default --batch-tokens is what fills 4 GiB of cache.
 
     Example: freeride submit generate prompts.jsonl --model distilbert/distilgpt2 --out texts.jsonl
     """
@@ -53,6 +53,7 @@ def generate(
     checks.require(room > 0, f"--max-new-tokens must be below the model's context, {models.context_length(network)}")
     sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     torch.manual_seed(seed)
+    most_tokens = batch_tokens or models.tokens_that_fit_the_cache(network)
     with ctx.setup():
         network.to(ctx.device)
 
@@ -65,7 +66,7 @@ def generate(
             record.tokens = tokens
             if not 0 < len(record.tokens) <= room:
                 record.fail(f"the prompt has {len(record.tokens):,} tokens, and there is room for 1 to {room:,}")
-        return records.batches(window, batch, batch_tokens, max_new_tokens)
+        return records.batches(window, batch, most_tokens, max_new_tokens)
 
     def run(rows: list[Record]) -> None:
         given = models.padded(tokenizer, rows, "right" if two_part else "left", ctx.device)

@@ -11,6 +11,8 @@ from freeride import FreeRideError
 from freeride.tasks.language.records import Record
 
 _NO_LIMIT = 10**9
+CACHE_BYTES = 4 * 2**30
+BATCH_TOKENS = (4096, 131072)
 
 
 @contextlib.contextmanager
@@ -34,6 +36,21 @@ def load(name: str, loader: Any, device: str) -> tuple[Any, Any]:
 
 def context_length(model: Any) -> int:
     return int(getattr(model.config, "max_position_embeddings", None) or _NO_LIMIT)
+
+
+def tokens_that_fit_the_cache(model: Any) -> int:
+    """Decoding is bound by the host and by reading the weights, so a batch should be as large as memory allows.
+
+    It goes by the model alone, and not by the memory that is free, so that every run makes the same batches.
+    """
+    config, (least, most) = model.config.get_text_config(), BATCH_TOKENS
+    layers, width, heads = (
+        getattr(config, name, 0) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+    )
+    if not (layers and width and heads):
+        return least
+    cached_width = (getattr(config, "num_key_value_heads", None) or heads) * width // heads
+    return int(min(max(least, CACHE_BYTES // (2 * layers * cached_width * model.dtype.itemsize)), most))
 
 
 def padded(tokenizer: Any, batch: list[Record], side: str, device: str) -> Any:

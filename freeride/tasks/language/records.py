@@ -27,10 +27,12 @@ class Record:
         self.result = {"error": cause}
 
 
-def check(records: Path, out: Path, batch: int, batch_tokens: int) -> None:
+def check(records: Path, out: Path, batch: int, batch_tokens: int | None) -> None:
     checks.require_file(records, MAX_FILE_BYTES)
     checks.require_output(out, records)
-    checks.require(batch > 0 and batch_tokens > 0, "--batch and --batch-tokens must be 1 or more")
+    checks.require(
+        batch > 0 and (batch_tokens is None or batch_tokens > 0), "--batch and --batch-tokens must be 1 or more"
+    )
     checks.require_modules("llm", "torch", "transformers")
 
 
@@ -102,7 +104,7 @@ class _Batches:
             for record, result in zip(window, self._saved_results, strict=False):
                 record.result = result
             self._window, self._saved_results = window, []
-            yield from (batch for batch in batches if batch[0].result is None)
+            yield from filter(None, ([record for record in batch if record.result is None] for batch in batches))
             for record in window:
                 assert record.result is not None
                 line = json.dumps({"id": record.id, **record.result}, ensure_ascii=False)

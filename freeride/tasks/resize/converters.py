@@ -23,7 +23,7 @@ _BYTES_PER_LAUNCH = 2**24
 
 class Decoded(NamedTuple):
     image: "Image"
-    rows: Any  # padded for the kernels
+    rows: Any  # padded for the kernels; or, for RGB, pixels of four bytes
 
 
 class Job(NamedTuple):
@@ -72,6 +72,8 @@ class GpuConverter(CpuConverter):
         image = images.load(path)
         if not self._resampler.takes(image.size):
             return self._with_pillow(image)
+        if image.mode == "RGB":
+            return Decoded(image, _as_pillow_holds_it(image))
         if image.mode.endswith("A"):  # premultiplied, so that hidden colours do not bleed
             image = image.convert(image.mode[:-1] + "a")
         rows = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, -1)
@@ -98,7 +100,8 @@ class GpuConverter(CpuConverter):
         for source, is_for_jpeg in jobs:
             if isinstance(source, Decoded):
                 mode, profile = source.image.mode, source.image.info.get("icc_profile")
-                rows, source_width = self._cupy.asarray(source.rows), source.image.width
+                (rows := self._cupy.empty(source.rows.shape, np.uint8)).set(source.rows)
+                rows, source_width = self._padded(rows[..., :3]) if mode == "RGB" else rows, source.image.width
             elif not isinstance(source, nvjpeg.Jpeg):
                 results.append(source)
                 continue
@@ -152,6 +155,15 @@ class GpuConverter(CpuConverter):
         image = image.convert(mode.upper()) if mode.endswith("a") else image
         image.info["icc_profile"] = profile
         return image
+
+
+def _as_pillow_holds_it(image: "Image") -> Any:
+    """tobytes() is three times slower, and holds the GIL, so that the threads which decode would queue for it."""
+    from PIL import Image
+
+    pixels: Any = np.empty((image.height, image.width, 4), np.uint8)
+    Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1).im.paste(image.im, (0, 0, *image.size))
+    return pixels
 
 
 def _slices(height: int, width: int) -> Iterator[slice]:

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 ModelName = Literal["resnet18", "resnet50", "vgg19"]
 SYNTHETIC_CLASSES = 1000
-VGG_ROWS = 16
+VGG_ROWS = 32
 CROP_SHARE = 0.875
 # ImageNet's, which published weights expect.
 CHANNEL_MEANS, CHANNEL_DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def rows_at_once(model: str, batch: int) -> int:
-    """VGG's kernels on a whole batch run for milliseconds. It has no batch normalisation, so pieces give the same."""
+    """VGG's kernels on a whole batch run for over 2 ms. It has no batch normalisation, so pieces give the same."""
     return min(batch, VGG_ROWS) if model == "vgg19" else batch
 
 

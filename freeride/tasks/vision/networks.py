@@ -85,4 +85,6 @@ def build(name: str, classes: int) -> nn.Module:
     for module in network.modules():
         if isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+    if name == "vgg19":  # a fifth faster on tensor cores; activations follow the weights' layout
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network
