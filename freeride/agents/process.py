@@ -130,7 +130,6 @@ class TaskProcess:
         return await asyncio.create_subprocess_exec(
             native.SUPERVISOR,
             str(-1 if core is None else core),
-            str(claim.lock.fileno()),
             claim.directory / logs.PREFIX,
             str(logs.segments(claim.directory)[-1]),
             *request.argv,

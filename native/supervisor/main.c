@@ -1,10 +1,11 @@
-/* freeride-supervisor CORE CLAIM LOG_PREFIX LOG_SEGMENT COMMAND...
+/* freeride-supervisor CORE LOG_PREFIX LOG_SEGMENT COMMAND...
  *
- * Runs one side task and outlives all its processes. CORE is the core to pin it to, or -1. CLAIM is the
- * descriptor of the lock that keeps anyone from running the task a second time meanwhile.
+ * Runs one side task and outlives all its processes. CORE is the core to pin it to, or -1. It inherits
+ * the lock that keeps anyone from running the task a second time meanwhile.
  * stdin is a pipe from the agent: 'T' asks for SIGTERM to every process, 't' to the first alone, and its
  * end (the agent closed it, or died) for SIGKILL. stdout gets two lines, the task's pid and its exit code.
  */
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -36,7 +37,7 @@
 #define IOPRIO_WHO_PROCESS 1
 #define IOPRIO_LOWEST_BEST_EFFORT (2 << 13 | 7)
 
-enum { CORE = 1, CLAIM, LOG_PREFIX, LOG_SEGMENT, COMMAND };
+enum { CORE = 1, LOG_PREFIX, LOG_SEGMENT, COMMAND };
 
 static fr_page *page;
 static uint32_t owner;
@@ -67,6 +68,15 @@ static void keep_off_the_core(void) {
     if (core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
     CPU_CLR((size_t)core, &cores);
     sched_setaffinity(0, sizeof cores, &cores); /* fails, harmlessly, if that was the only one */
+}
+
+/* With the lock, or a copy of a pipe to the agent, a stray child could hide our death. */
+static void keep_descriptors_from_the_task(void) {
+    DIR *open_ones = opendir("/proc/self/fd");
+    if (!open_ones) die("/proc/self/fd");
+    for (struct dirent *entry; (entry = readdir(open_ones));)
+        if (atoi(entry->d_name) > STDERR_FILENO) fcntl(atoi(entry->d_name), F_SETFD, FD_CLOEXEC);
+    closedir(open_ones);
 }
 
 static _Noreturn void become_the_task(int ready, char **command) {
@@ -187,7 +197,7 @@ int main(int argc, char **argv) {
     gated = fr_variable_is("FREERIDE_GATED", "1");
     under_mps = fr_variable_is("FREERIDE_SHARING", "mps");
     core = atoi(argv[CORE]);
-    fcntl(atoi(argv[CLAIM]), F_SETFD, FD_CLOEXEC);
+    keep_descriptors_from_the_task();
 
     sigset_t handled;
     sigemptyset(&handled);
