@@ -73,7 +73,9 @@ def measure(gpu: str, iterations: int) -> list[dict[str, Any]]:
                     task = client.wait(task_id, timeout=0)[0]
                 if task["state"] is None:
                     raise FreeRideError(f"{task_name} outlasted the training: give more --iterations")
-            return {key: task[key] for key in ("state", "reason", "attempts")} | reply
+            return {key: task[key] for key in ("state", "reason", "attempts")} | {
+                key: reply[key] for key in ("seconds", "losses")
+            }
 
         alone = [train(None)]
         runs = {}
@@ -97,7 +99,7 @@ def measure(gpu: str, iterations: int) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--iterations", type=int, choices=range(10, 1000), metavar="N", default=30)
+    parser.add_argument("--iterations", type=int, choices=range(10, 1000), metavar="N", default=40)
     parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
     if not (gpus := devices.visible_gpus()):

@@ -52,6 +52,13 @@ def ratings(path: Path, count: int) -> None:
     path.write_bytes(digit_lines([users + 10**6, items + 10**6, values.round().clip(1, 5).astype(np.int32)], [7, 7, 1]))
 
 
+def graph_ratings(path: Path, scale: int, array_module: str) -> None:
+    """A rating on each edge of an R-MAT graph."""
+    edges = rmat_edges(scale, importlib.import_module(array_module))
+    users, items = (edges.get() if array_module == "cupy" else edges).T
+    path.write_bytes(digit_lines([users + 10**6, items + 10**6, 1 + (users ^ items) % 5], [7, 7, 1]))
+
+
 def photos(path: Path, count: int, width: int, height: int) -> None:
     """Links to one JPEG with detail at every scale."""
     from PIL import Image

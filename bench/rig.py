@@ -164,6 +164,8 @@ class Bench:
                     drains.collect()
             result = comparison.result(self.trainers[rig]["idle_ms"] / 1000, (self.free[name]["step_ms"] or 0) / 1000)
             self.rows.append({"task": name, "rig": rig, "control": control, **result})
+            if is_ours:
+                self.rows[-1] |= {key: getattr(comparison, key) for key in ("steps_by_pair", "control_iterations")}
             self.rows[-1] |= drains.result() if drains else {}
             common.say(json.dumps(self.rows[-1]))
 

@@ -63,9 +63,8 @@ def prepare(name: str, directory: Path, *, on_gpu: bool) -> Workload:
         graph = made("rmat", "graph.npy", *((22, "cupy") if on_gpu else (15, "numpy")))
         return Workload(["pagerank", graph, *out, "--iterations", ENDLESS])
     if name == "sgd":
-        return Workload(
-            ["sgd", made("ratings", "ratings.txt", 10**7 if on_gpu else 10**5), *out, "--epochs", "1000000000"]
-        )
+        ratings = made("graph_ratings", "ratings.txt", *((20, "cupy") if on_gpu else (13, "numpy")))
+        return Workload(["sgd", ratings, *out, "--epochs", "1000000000"])
     if name == "resize":
         return Workload(
             [

@@ -27,9 +27,9 @@ def train(budgets, numbers, length):
 
 def test_controls_fall_evenly_on_every_phase_of_a_period():
     controls = [number for number in range(100_000) if is_control(number)]
-    assert len(controls) == pytest.approx(2200, abs=3)
+    assert len(controls) == pytest.approx(1120, abs=3)
     for period in (2, 10, 50):
-        assert sum(number % period == 0 for number in controls) == pytest.approx(2200 / period, rel=0.15)
+        assert sum(number % period == 0 for number in controls) == pytest.approx(1120 / period, rel=0.15)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -38,7 +38,7 @@ def test_one_stages_harm_is_held_to_the_budget_and_lending_returns_when_it_ends(
     noise, budgets = random.Random(seed), [Budget(0.01), Budget(0.01)]
     lengths_s = train(budgets, range(5000), lambda _, lent: noise.gauss(1, 0.005) + harm * lent[1])
     assert 0.002 < statistics.fmean(lengths_s[200:]) - 1 < 0.01
-    train(budgets, range(5000, 7000), lambda *_: noise.gauss(1, 0.005))
+    train(budgets, range(5000, 8000), lambda *_: noise.gauss(1, 0.005))
     assert [budget.lent_ppm for budget in budgets] == [MOST_LENT_PPM] * 2
 
 
@@ -60,12 +60,12 @@ def test_the_trainers_own_variation_is_seldom_taken_for_harm(own_variation):
 
 def test_the_reported_interval_holds_the_true_slowdown():
     hits = 0
-    for seed in range(100):
+    for seed in range(400):
         noise, budget = random.Random(seed), Budget(0.2)
         train([budget], range(600), lambda _, lent: noise.gauss(1, 0.02) + 0.05 * lent[0])  # noqa: B023
         low, high = budget.estimate.bounds()
         hits += low < 0.05 * MOST_LENT_PPM / 1e6 < high
-    assert 90 <= hits < 100
+    assert 0.92 <= hits / 400 <= 0.98
 
 
 def test_with_no_iterations_marked_status_says_there_is_no_budget(client):

@@ -13,7 +13,7 @@ from bench import inputs
 from freeride import Client, FreeRideError
 from freeride.bus import devices
 from freeride.demo.processes import running_agent
-from freeride.tasks.language import records
+from freeride.tasks.language import generate, models, records
 from tests.helpers import BACKENDS, CORE, ROOT, run_alone, trainer
 
 GPT2 = "distilbert/distilgpt2"
@@ -34,7 +34,8 @@ def read_lines(path="out.jsonl"):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
-def test_batched_generation_equals_plain_transformers():
+def test_batched_generation_equals_plain_transformers(monkeypatch):
+    monkeypatch.setattr(generate, "PREFILL_TOKENS", 12)
     prompts = ["The capital of France is", "def", "Pipeline parallel training leaves each GPU idle, because", "Zoë"]
     write_lines("prompt", prompts)
     run_alone("generate", "in.jsonl", "--model", GPT2, "--out", "out.jsonl", "--max-new-tokens", "8", "--batch", "3")
@@ -91,6 +92,16 @@ def test_a_bad_line_gets_an_error_and_the_rest_keep_their_order(backend, task, k
     found = [(line["id"], result if result in line else line["error"].split(":")[0]) for line in read_lines()]
     errors = [f"in.jsonl, line {number}" for number in (3, 4, 6, 7)]
     assert found == [([1], result), (None, errors[0]), (4, errors[1]), (5, result), (None, errors[2]), (7, errors[3])]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_prompts_that_go_in_piece_by_piece_give_the_same(backend, tiny_model, monkeypatch):
+    assert models.has_plain_cache(transformers.AutoModelForCausalLM.from_pretrained(tiny_model))
+    inputs.prompts(Path("in.jsonl"), 12, 3, 40)
+    for name, tokens in (("whole.jsonl", 10**6), ("out.jsonl", 50)):
+        monkeypatch.setattr(generate, "PREFILL_TOKENS", tokens)
+        run_alone("generate", "in.jsonl", "--model", tiny_model, "--max-new-tokens=6", "--out", name, backend=backend)
+    assert read_lines() == read_lines("whole.jsonl")
 
 
 def test_a_prompt_that_leaves_no_room_is_an_error_of_its_own(tiny_model):

@@ -1,8 +1,8 @@
 """Which of the trainer's iterations are lent. Only its number decides, so every rank and node agrees."""
 
 PPM = 1_000_000
-# The rest, one in 45, are the controls that the slowdown is measured against.
-MOST_LENT_PPM = 978_000
+# The rest, one in 89, are the controls that the slowdown is measured against.
+MOST_LENT_PPM = 988_800
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
+from freeride.bus.iterations import is_control
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.side_work import SideWork
 
@@ -25,6 +26,8 @@ class Comparison:
         self.losses: list[float] = []
         self.losses_identical = True
         self.side_steps = 0
+        self.steps_by_pair: list[int] = []
+        self.control_iterations = 0  # among those with hooks, where the slowdown budget lends nothing
 
     def run_pair(self) -> None:
         self._pipeline.order("save")
@@ -35,6 +38,7 @@ class Comparison:
         self.losses_identical &= list(map(float.hex, first_losses)) == list(map(float.hex, second_losses))
         self.losses += second_losses
         self.side_steps = self._steps() - self._steps_before
+        self.steps_by_pair.append(self.side_steps - sum(self.steps_by_pair))
 
     def _steps(self) -> int:
         return sum(work.steps() for work in self._side_work)
@@ -45,6 +49,7 @@ class Comparison:
             work.resume()
         hooked = any(work.needs_hooks for work in present)
         seconds, losses = self._pipeline.train(UNTIMED + self._iterations, hooked=hooked)
+        self.control_iterations += hooked * sum(map(is_control, self._pipeline.last_iterations))
         self._outside_training_s += sum(work.hold() for work in present)
         (self.shared_s if shared else self.alone_s).append(statistics.fmean(seconds[UNTIMED:]))
         self._longest_s[shared] = max(self._longest_s[shared], *seconds[UNTIMED:])

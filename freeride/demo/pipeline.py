@@ -22,6 +22,7 @@ class Pipeline(contextlib.ExitStack):
     def __init__(self, plan: Plan, environment: dict[str, str] | None = None) -> None:
         super().__init__()
         self.plan = plan
+        self.last_iterations = range(0)
         rendezvous_file = f"{self.enter_context(tempfile.TemporaryDirectory(prefix='freeride-'))}/rendezvous"
         self.ranks: list[Child] = [
             self.enter_context(
@@ -62,6 +63,7 @@ class Pipeline(contextlib.ExitStack):
         """Each iteration's seconds, on the first real stage, and its loss."""
         stages = list(self.plan.real_stages)
         reply = self.order("train", iterations=iterations, hooked=stages if hooked else [])[stages[0]]
+        self.last_iterations = range(reply["first_number"], reply["first_number"] + iterations)
         return reply["seconds"], reply["losses"]
 
     def time_parts(self, iterations: int) -> dict[str, float]:

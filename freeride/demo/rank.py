@@ -62,14 +62,14 @@ class Rank:
         hooks = freeride.attach(self._engine) if self._stage in hooked else None
         if hooks and not hooks.active:
             raise RuntimeError(f"the hooks are off: {hooks.reason}")
-        seconds, losses = [], []
+        seconds, losses, first_number = [], [], self._engine.global_steps
         for _ in range(iterations):
             start_s = time.perf_counter()
             losses.append(self._engine.train_batch(self._batches).item())
             seconds.append(time.perf_counter() - start_s)
         if hooks:
             hooks.detach()
-        return {"seconds": seconds, "losses": losses}
+        return {"seconds": seconds, "losses": losses, "first_number": first_number}
 
     def time_parts(self, iterations: int) -> dict[str, float]:
         """With no FreeRide: the median compute times, and how long the device idles in waits in an iteration."""

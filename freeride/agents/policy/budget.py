@@ -15,7 +15,7 @@ from freeride.bus.page import Iteration
 
 BLOCKS_KEPT = 64
 # Several windows are looked at after every block, so a verdict asks for more than the 95% that is reported.
-WINDOWS = (2, 4, 8, 16, 32, 64)
+WINDOWS = (1, 2, 4, 8, 16, 32, 64)
 VERDICT_Z, REPORT_Z = 2.6, 1.96
 FEWEST_IN_A_BLOCK = 10
 LEAST_LENT_PPM = 500
@@ -56,7 +56,8 @@ def _block(lent_ns: list[int], rested_ns: list[int]) -> _Block:
 def _estimate(blocks: list[_Block]) -> Estimate:
     alone_ns = sum(block.alone for block in blocks)
     variance = sum(block.variance for block in blocks)
-    return Estimate(sum(block.extra for block in blocks) / alone_ns, math.sqrt(variance) / alone_ns)
+    slowdown = sum(block.extra for block in blocks) / alone_ns
+    return Estimate(slowdown, math.sqrt(variance) / alone_ns * max(1, 1 + slowdown))  # the divisor errs too
 
 
 class Budget:

@@ -9,6 +9,8 @@ from freeride.tasks.files import checks
 from freeride.tasks.language import records
 from freeride.tasks.language.records import Record
 
+PREFILL_TOKENS = 4096
+
 
 def check(
     prompts: Path, out: Path, max_new_tokens: int, temperature: float, batch: int, batch_tokens: int | None, **_: object
@@ -52,6 +54,7 @@ def generate(
     room = models.context_length(network) - (0 if two_part else max_new_tokens)
     checks.require(room > 0, f"--max-new-tokens must be below the model's context, {models.context_length(network)}")
     sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    can_split = not two_part and models.has_plain_cache(network)
     torch.manual_seed(seed)
     most_tokens = batch_tokens or models.tokens_that_fit_the_cache(network)
     with ctx.setup():
@@ -70,7 +73,12 @@ def generate(
 
     def run(rows: list[Record]) -> None:
         given = models.padded(tokenizer, rows, "right" if two_part else "left", ctx.device)
-        made = network.generate(**given, max_new_tokens=max_new_tokens, pad_token_id=tokenizer.pad_token_id, **sampling)
+        # Prompts go in a few columns at a time, so that no kernel is long.
+        columns = max(1, PREFILL_TOKENS // len(rows))
+        in_pieces = {"prefill_chunk_size": columns} if can_split and columns < given.input_ids.shape[1] else {}
+        made = network.generate(
+            **given, **in_pieces, max_new_tokens=max_new_tokens, pad_token_id=tokenizer.pad_token_id, **sampling
+        )
         new_tokens = made[:, 0 if two_part else given.input_ids.shape[1] :].tolist()
         for record, text in zip(rows, tokenizer.batch_decode(new_tokens, skip_special_tokens=True), strict=True):
             record.result = {"text": text}

@@ -53,6 +53,15 @@ def tokens_that_fit_the_cache(model: Any) -> int:
     return int(min(max(least, CACHE_BYTES // (2 * layers * cached_width * model.dtype.itemsize)), most))
 
 
+def has_plain_cache(model: Any) -> bool:
+    """Attention alone, over a cache that can grow by several tokens at once."""
+    config, settings = model.config.get_text_config(), model.generation_config
+    kinds = getattr(config, "layer_types", None) or ["full_attention"]
+    attends = hasattr(config, "num_attention_heads") and set(kinds) <= {"full_attention", "sliding_attention"}
+    has_cache = getattr(model, "_supports_default_dynamic_cache", lambda: False)() and settings.use_cache is not False
+    return attends and has_cache and settings.cache_implementation is None and not getattr(model, "_is_stateful", False)
+
+
 def padded(tokenizer: Any, batch: list[Record], side: str, device: str) -> Any:
     rows = {"input_ids": [record.tokens for record in batch]}
     return tokenizer.pad(rows, padding_side=side, return_attention_mask=True, return_tensors="pt").to(device)
