@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from freeride import escapes
+from freeride import escapes, submission
 from freeride.bus import control, devices, messages, task_environment
 from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError, NoAgent
@@ -20,12 +20,6 @@ from freeride.store.records import FINAL_STATES, Memory, Request
 from freeride.units import parse_duration_s, parse_size_bytes
 from freeride.worker import targets
 
-MAX_NAME_LENGTH = 200
-MAX_KEY_LENGTH = 1000
-MAX_PRIORITY = 10**9
-MAX_RETRIES = 1000
-MAX_AFTER = 1000
-MAX_COMMAND_BYTES = 4 * 2**20
 _WAIT_SLICE_S = 1.0
 _LOOK_EVERY_S = 0.2
 # What only saves the agent a look at the store is not worth a long wait.
@@ -69,9 +63,9 @@ class Client:
         environment = task_environment.inheritable(os.environ) | dict(env or {})
         sizes = {Memory.GPU: gpu_memory, Memory.HOST: host_memory}
         iterative = not isinstance(task, list | tuple)
-        _check_command(words, environment)
+        submission.check_command(words, environment)
         request = Request(
-            name=name or Path(words[0]).name[:MAX_NAME_LENGTH],
+            name=name or Path(words[0]).name[: submission.MAX_NAME_LENGTH],
             # -P: files in the submitter's directory must not shadow our own imports.
             argv=[sys.executable, "-P", "-m", "freeride.worker", *words] if iterative else words,
             cwd=os.getcwd(),
@@ -84,7 +78,7 @@ class Client:
             retries=retries,
             time_limit_ns=None if time_limit is None else int(parse_duration_s(time_limit) * 1e9),
         )
-        _check_options(request, key)
+        submission.check_options(request, key)
         with self._store() as store:
             if key is not None and (first_id := store.id_for_key(key)):
                 return first_id
@@ -175,35 +169,6 @@ class Client:
             if is_last_round:
                 return
             is_last_round = self._after_a_while([task_id], _LOOK_EVERY_S)[0]["state"] in FINAL_STATES
-
-
-def _check_command(words: list[str], environment: dict[str, str]) -> None:
-    if not words:
-        raise FreeRideError("nothing to submit: name a task, or give a command after --")
-    for key, value in environment.items():
-        if not key or "=" in key or not isinstance(value, str) or "\0" in key + value:
-            raise FreeRideError(f"cannot set the variable {key!r}: give a plain name and a string")
-    if any("\0" in word for word in words):
-        raise FreeRideError("an argument holds a NUL character, which no program can be given")
-    if sum(map(len, (*words, *environment, *environment.values()))) > MAX_COMMAND_BYTES:
-        raise FreeRideError("the arguments and environment exceed 4 MiB: pass large inputs as files")
-    if task_environment.STEP_LIMIT in environment:
-        parse_duration_s(environment[task_environment.STEP_LIMIT])
-
-
-def _check_options(request: Request, key: str | None) -> None:
-    if not isinstance(request.name, str) or len(request.name) > MAX_NAME_LENGTH:
-        raise FreeRideError(f"the name is too long: use at most {MAX_NAME_LENGTH} characters")
-    if type(request.priority) is not int or abs(request.priority) > MAX_PRIORITY:
-        raise FreeRideError(f"the priority must be a whole number within ±{MAX_PRIORITY:,}")
-    if request.retries is not None and not (type(request.retries) is int and 0 <= request.retries <= MAX_RETRIES):
-        raise FreeRideError(f"the retries must be a whole number from 0 to {MAX_RETRIES:,}")
-    if request.time_limit_ns == 0:
-        raise FreeRideError("the time limit must be above zero")
-    if len(request.after) > MAX_AFTER:
-        raise FreeRideError(f"a task can run after at most {MAX_AFTER:,} others")
-    if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH):
-        raise FreeRideError(f"the key must be a string of 1 to {MAX_KEY_LENGTH:,} characters")
 
 
 class _Waiting:

@@ -28,7 +28,7 @@ class DeviceAgent:
         # By owner, as last read.
         self._drain_counts: dict[int, int] = {}
         self._granted_ns: dict[int, int] = {}
-        self._iteration_count = self._trainer_pid = self._bubble_total_ns = 0
+        self._iteration_count = self._trainer_pid = self._budget_pid = self._bubble_total_ns = 0
         self._polled_ns = monotonic_ns()
         self._stands_in = False
 
@@ -119,7 +119,10 @@ class DeviceAgent:
     def _keep_to_the_budget(self) -> None:
         fields = self.page.fields
         first, self._iteration_count = self._iteration_count, fields.iteration_count
-        if self.budget and self._granted_ns and not fields.paused:
+        earlier_pid, self._budget_pid = self._budget_pid, fields.trainer_pid
+        if self.budget and earlier_pid != self._budget_pid:
+            self.budget.forget_iterations()
+        elif self.budget and self._granted_ns and not fields.paused:
             for iteration in self.page.iterations_between(first, self._iteration_count):
                 self.budget.add(iteration)
             fields.lent_ppm = self.budget.lent_ppm

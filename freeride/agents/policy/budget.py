@@ -78,6 +78,11 @@ class Budget:
             self._lent_ns, self._rested_ns = [], []
             self._judge(list(self._blocks))
 
+    def forget_iterations(self) -> None:
+        """Another trainer's iterations have another length. The share stays, until they show that it can rise."""
+        self._lent_ns, self._rested_ns = [], []
+        self._blocks.clear()
+
     def _judge(self, blocks: list[_Block]) -> None:
         self.estimate = _estimate(blocks)
         for recent in (_estimate(blocks[-size:]) for size in WINDOWS if size <= len(blocks)):
