@@ -14,7 +14,9 @@ NATIVE := $(wildcard native/*.* native/*/*.[ch])
 demo: $(VENV)/.demo
 	@$(BIN)/freeride demo
 
+# The tests start hundreds of processes, and where Python may not write bytecode each would compile the package again.
 test: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q freeride bench
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev

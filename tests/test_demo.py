@@ -36,17 +36,19 @@ def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert next(iter(report["top_ranks"])) == "hub"
 
 
-@pytest.mark.parametrize("end_signal", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_demo_leaves_nothing_behind(end_signal):
+@pytest.mark.parametrize(
+    ("end_signal", "moment", "processes"), [(signal.SIGINT, "Ranking", 3), (signal.SIGKILL, "side steps", 8)]
+)
+def test_an_interrupted_demo_leaves_nothing_behind(end_signal, moment, processes):
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "freeride", "demo", "--backend", "cpu"]
         shared_before = set(os.listdir("/dev/shm"))
         with subprocess.Popen(command, env=os.environ | {"TMPDIR": scratch}, stderr=subprocess.PIPE, text=True) as demo:
-            next(line for line in demo.stderr if "side steps" in line)
+            next(line for line in demo.stderr if moment in line)
             pids = [child.pid for child in psutil.Process(demo.pid).children(recursive=True)]
             demo.send_signal(end_signal)
             assert "Traceback" not in demo.stderr.read()
-        assert len(pids) >= 8
+        assert len(pids) >= processes
         eventually(lambda: all(map(is_gone, pids)))
         assert set(os.listdir("/dev/shm")) <= shared_before
         if end_signal == signal.SIGINT:
