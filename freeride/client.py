@@ -124,9 +124,10 @@ class Client:
 
     def retry(self, task_id: str) -> None:
         """Queues a failed or cancelled task again. It goes on from its last checkpoint."""
+        # The agent knows of an end before the store does, if the disk was full just then.
+        if (state := self._after_a_while([task_id], 0)[0]["state"]) not in FINAL_STATES:
+            raise FreeRideError(f"task {task_id} is {state}: only a failed or cancelled task can be retried")
         with self._store() as store:
-            if not (record := store.read(task_id)).has_ended:
-                raise FreeRideError(f"task {task_id} is {record.state}: only a failed or cancelled task can be retried")
             store.reopen(task_id, task_environment.inheritable(os.environ)).close()
         self._tell_the_agent(task_id)
 

@@ -149,3 +149,15 @@ def test_a_task_cannot_be_claimed_while_its_supervisor_lives(agent, paths):
             supervisor.resume()
         with queue.Store(paths.state).claim(task_id, patience_s=30) as claim:
             assert claim.record.state == "queued"
+
+
+def test_a_task_whose_end_is_not_stored_yet_can_be_retried(client, paths):
+    """Its first attempt blocks the writing of its record, and fails."""
+    with trainer():
+        script = '[ $FREERIDE_ATTEMPT = 2 ] || { mkdir "$FREERIDE_TASK_DIR/../task.json.new"; exit 1; }'
+        task_id = client.submit(["sh", "-c", script])
+        assert client.wait(task_id, timeout=60)[0]["state"] == "failed"
+        assert not queue.Store(paths.state).read(task_id).has_ended
+        (paths.state / "tasks" / task_id / "task.json.new").rmdir()
+        client.retry(task_id)
+        assert client.wait(task_id, timeout=60)[0]["state"] == "done"
