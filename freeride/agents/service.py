@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import signal
 
 import uvloop
@@ -24,6 +25,9 @@ def run(device_names: list[str] | None, options: Options) -> None:
     device_ids = list(dict.fromkeys(map(devices.resolve, device_names))) if device_names else devices.default_devices()
     for device in device_ids:
         devices.require_present(device)
+    # On a lent core the agent would outrank the task, and take the start of each bubble to handle its event.
+    if other_cores := os.sched_getaffinity(0) - set(map(devices.core_of, device_ids)):
+        os.sched_setaffinity(0, other_cores)
     paths = Paths.from_environment()
     with contextlib.ExitStack() as stack:
         stack.enter_context(residence.occupy(paths))
