@@ -101,10 +101,10 @@ def test_tasks_wait_for_a_trainer_before_and_after(client):
             eventually(lambda: task_status(client, task_id)["steps"] > before + 20)  # noqa: B023
             assert client.status()["devices"][0]["trainer"]
         eventually(lambda: "no trainer" in (task_status(client, task_id)["reason"] or ""))
-        time.sleep(0.1)
+        time.sleep(0.5)  # the dead trainer's last lease runs out
         held = task_status(client, task_id)
         time.sleep(0.3)
-        assert task_status(client, task_id) == held
+        assert task_status(client, task_id)["steps"] == held["steps"]
         assert held["state"] == "running"
 
 

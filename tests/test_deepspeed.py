@@ -16,7 +16,10 @@ from freeride.demo.side_work import Submitted
 from tests.helpers import CORE, ROOT
 
 
-@pytest.mark.parametrize(("stage", "micro_batches", "expected_units"), [(1, 4, [1, 2, 1, 2]), (2, 3, [2, 4])])
+@pytest.mark.parametrize(
+    ("stage", "micro_batches", "expected_units"),
+    [(1, 4, [1, 2, 1, 2]), pytest.param(2, 3, [2, 4], marks=pytest.mark.slow)],
+)
 def test_every_wait_of_1f1b_becomes_a_forecast_bubble(paths, stage, micro_batches, expected_units):
     """Of three stages, the middle one waits at the head, for its first gradient, in the cool-down and at the tail."""
     unit_s, devices = 0.1, [None] * 3

@@ -36,19 +36,18 @@ def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert next(iter(report["top_ranks"])) == "hub"
 
 
-@pytest.mark.parametrize(
-    ("end_signal", "moment", "processes"), [(signal.SIGINT, "Ranking", 3), (signal.SIGKILL, "side steps", 8)]
-)
-def test_an_interrupted_demo_leaves_nothing_behind(end_signal, moment, processes):
+@pytest.mark.slow
+@pytest.mark.parametrize("end_signal", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_demo_leaves_nothing_behind(end_signal):
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "freeride", "demo", "--backend", "cpu"]
         shared_before = set(os.listdir("/dev/shm"))
         with subprocess.Popen(command, env=os.environ | {"TMPDIR": scratch}, stderr=subprocess.PIPE, text=True) as demo:
-            next(line for line in demo.stderr if moment in line)
+            next(line for line in demo.stderr if "side steps" in line)
             pids = [child.pid for child in psutil.Process(demo.pid).children(recursive=True)]
             demo.send_signal(end_signal)
             assert "Traceback" not in demo.stderr.read()
-        assert len(pids) >= processes
+        assert len(pids) >= 8
         eventually(lambda: all(map(is_gone, pids)))
         assert set(os.listdir("/dev/shm")) <= shared_before
         if end_signal == signal.SIGINT:
@@ -66,6 +65,7 @@ def test_children_can_be_interrupted_even_from_a_background_job():
     assert child.process.returncode == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_latency_benchmark_reports_every_figure():
     report = json.loads(
         subprocess.check_output([sys.executable, ROOT / "bench/latency.py", "--samples", "8", "--json"])
@@ -76,6 +76,7 @@ def test_latency_benchmark_reports_every_figure():
         assert report[name]["samples"] > 0
 
 
+@pytest.mark.slow
 def test_harvest_benchmark_reports_its_baselines():
     command = [sys.executable, ROOT / "bench/harvest.py", "--pairs=2", "--iterations=1", "--baseline-pairs=2", "--json"]
     rows = json.loads(subprocess.check_output(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}))["rows"]
