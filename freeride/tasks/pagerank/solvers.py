@@ -1,5 +1,6 @@
 """The power iteration, on SciPy and in pagerank.cu. A vertex with no links out shares its rank with all."""
 
+import abc
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,16 @@ THREADS = 512
 SHORT_ROW_LINKS = 6
 
 
-class _Solver:
+class _Solver(abc.ABC):
     """Its state is the ranks, so a checkpoint of one solver resumes on the other."""
 
     iterations = 0
 
-    def ranks(self) -> NDArray[Any]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def ranks(self) -> NDArray[Any]: ...
 
-    def start_from(self, ranks: NDArray[Any]) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def start_from(self, ranks: NDArray[Any]) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         return {"ranks": self.ranks(), "iterations": self.iterations}
