@@ -95,7 +95,6 @@ class GpuConverter(CpuConverter):
         files = [job.source.data for job in jobs if isinstance(job.source, nvjpeg.Jpeg)]
         decoded = self.codec.decode(files) if self.codec else []
         results: list[Any] = []
-        to_encode: dict[int, tuple[Any, bytes | None]] = {}
         pending, (width, height) = iter(decoded), self._size
         for source, is_for_jpeg in jobs:
             if isinstance(source, Decoded):
@@ -113,13 +112,9 @@ class GpuConverter(CpuConverter):
                 rows, source_width = self._padded(nvjpeg.upright(pixels, source.orientation)), source.size[0]
             resized = self._resampler.resize_batch(rows[None], source_width, len(mode))[0]
             if self.codec and is_for_jpeg and mode == "RGB" and width * height <= nvjpeg.MOST_PIXELS:
-                to_encode[len(results)] = self._stamped(self._as_pixels(resized, width)), profile
-                results.append(RuntimeError("nvJPEG could not encode it"))
+                results.append(_encoded(self.codec, self._stamped(self._as_pixels(resized, width)), profile))
             else:
                 results.append(self._to_host(resized, mode, profile))
-        encoded = self.codec.encode([pixels for pixels, _ in to_encode.values()]) if self.codec else []
-        for (index, (_, profile)), jpeg in zip(to_encode.items(), encoded, strict=True):
-            results[index] = nvjpeg.with_profile(jpeg, profile) if jpeg else results[index]
         return results
 
     def _without_nvjpeg(self, path: Path) -> "Image | Exception":
@@ -155,6 +150,13 @@ class GpuConverter(CpuConverter):
         image = image.convert(mode.upper()) if mode.endswith("a") else image
         image.info["icc_profile"] = profile
         return image
+
+
+def _encoded(codec: nvjpeg.Codec, pixels: Any, profile: bytes | None) -> bytes | Exception:
+    try:
+        return nvjpeg.with_profile(codec.encode(pixels), profile)
+    except RuntimeError as error:
+        return error
 
 
 def _as_pillow_holds_it(image: "Image") -> Any:

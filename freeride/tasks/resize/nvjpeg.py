@@ -1,10 +1,12 @@
-"""JPEG on the GPU, through NVIDIA's nvImageCodec, where that is installed.
+"""JPEG on the GPU, where NVIDIA's nvImageCodec and the nvJPEG that comes with it are installed.
 
 Only the GPU's JPEG engines decode. They are within one grey level of Pillow, where nvJPEG's CUDA decoder is within
 three, and no faster than Pillow on a server's cores.
 """
 
+import ctypes
 import io
+from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ _KEPT_BYTES = 2**30
 _ORIENTATION_TAG = 0x0112
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _PROFILE_PART_BYTES = 65519
+_INTERLEAVED_RGB, _SAMPLING_420 = 5, 2
 
 
 class Jpeg(NamedTuple):
@@ -66,14 +69,53 @@ def with_profile(jpeg: bytes, profile: bytes | None) -> bytes:
     return jpeg[:header_end] + segments + jpeg[header_end:]
 
 
+class _Planes(ctypes.Structure):
+    _fields_ = (("starts", c_void_p * 4), ("pitches", c_size_t * 4))
+
+
+class _Encoder:
+    """nvJPEG itself. nvImageCodec would allocate and free GPU memory and pinned memory for each image, which no gate
+    holds, and which stalls the trainer now and then. All of it runs on the default stream.
+    """
+
+    def __init__(self, cuda_major: int, quality: int) -> None:
+        import nvidia
+
+        name = f"libnvjpeg.so.{cuda_major}"
+        from_wheels = (path for folder in nvidia.__path__ for path in Path(folder).glob(f"*/lib/{name}"))
+        self._library = ctypes.CDLL(str(next(from_wheels, name)))
+        self._handle, self._state, self._settings = c_void_p(), c_void_p(), c_void_p()
+        self._call("CreateSimple", byref(self._handle))
+        self._call("EncoderStateCreate", self._handle, byref(self._state), None)
+        self._call("EncoderParamsCreate", self._handle, byref(self._settings), None)
+        self._call("EncoderParamsSetQuality", self._settings, quality, None)
+        self._call("EncoderParamsSetSamplingFactors", self._settings, _SAMPLING_420, None)  # as Pillow's
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, f"nvjpeg{name}")(*arguments):
+            raise RuntimeError(f"nvjpeg{name} failed with status {status}")
+
+    def encode(self, pixels: Any) -> bytes:
+        import cupy
+
+        (height, width, _), planes, size = pixels.shape, _Planes(), c_size_t()
+        planes.starts[0], planes.pitches[0] = pixels.data.ptr, pixels.strides[0]
+        encoder = self._handle, self._state
+        self._call("EncodeImage", *encoder, self._settings, byref(planes), _INTERLEAVED_RGB, width, height, None)
+        cupy.cuda.Stream.null.synchronize()
+        self._call("EncodeRetrieveBitstream", *encoder, None, byref(size), None)
+        jpeg = ctypes.create_string_buffer(size.value)
+        self._call("EncodeRetrieveBitstream", *encoder, jpeg, byref(size), None)
+        cupy.cuda.Stream.null.synchronize()
+        return ctypes.string_at(jpeg, size.value)
+
+
 class Codec:
-    def __init__(self, library: Any, quality: int) -> None:
-        kinds, threads = library.BackendKind, min(_THREADS, max(1, images.thread_count() - 1))
-        self._library = library
-        self._encoder = library.Encoder(-1, threads, list(map(library.Backend, (kinds.HYBRID_CPU_GPU, kinds.GPU_ONLY))))
-        self._encoding = library.EncodeParams(quality_type=library.QualityType.QUALITY, quality_value=quality)
-        self._decoder = library.Decoder(-1, threads, [library.Backend(kinds.HW_GPU_ONLY)], ":fancy_upsampling=1")
+    def __init__(self, library: Any, encoder: _Encoder) -> None:
+        engines, threads = library.Backend(library.BackendKind.HW_GPU_ONLY), max(1, images.thread_count() - 1)
+        self._decoder = library.Decoder(-1, min(_THREADS, threads), [engines], ":fancy_upsampling=1")
         self._decoding = library.DecodeParams(apply_exif_orientation=False)
+        self.encode = encoder.encode
         self.decodes = False
 
     @classmethod
@@ -87,12 +129,12 @@ class Codec:
             runtime = cupy.cuda.runtime
             pool = runtime.deviceGetDefaultMemPool(runtime.getDevice())
             runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
-            codec = cls(nvimgcodec, quality)
-            (trial,) = codec.encode([cupy.zeros((LEAST_SIDE, LEAST_SIDE, 3), "uint8")])
-            codec.decodes = trial is not None and codec.decode([trial])[0] is not None
-        except (ImportError, RuntimeError):
+            codec = cls(nvimgcodec, _Encoder(runtime.runtimeGetVersion() // 1000, quality))
+            trial = codec.encode(cupy.zeros((LEAST_SIDE, LEAST_SIDE, 3), "uint8"))
+            codec.decodes = codec.decode([trial])[0] is not None
+        except (ImportError, OSError, RuntimeError):
             return None
-        return codec if trial else None
+        return codec
 
     def decode(self, files: list[bytes]) -> list[Any]:
         """CuPy arrays of (rows, columns, 3), and None for each that fails."""
@@ -100,8 +142,3 @@ class Codec:
 
         decoded = self._decoder.decode(files, params=self._decoding) if files else []
         return [None if image is None else cupy.asarray(image) for image in decoded]
-
-    def encode(self, arrays: list[Any]) -> list[bytes | None]:
-        wrapped = list(map(self._library.as_image, arrays))
-        encoded = self._encoder.encode(wrapped, "jpeg", params=self._encoding) if arrays else []
-        return [None if stream is None else bytes(stream) for stream in encoded]
