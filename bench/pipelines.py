@@ -193,7 +193,10 @@ class Bench(contextlib.ExitStack):
             )
         mean_idle_s = sum(idle_s[seed] for seed in seeds) / len(seeds)
         result = comparison.result(mean_idle_s, self.free[name]["step_ms"] / 1000)
-        return result | drains.result() | drains.shares(mean_idle_s * comparison.shared_iterations)
+        result |= drains.result() | drains.shares(mean_idle_s * comparison.shared_iterations)
+        if control == "freeride":
+            result["compute_slowdown"] = comparison.compute_slowdown(rig.COMPUTE_ITERATIONS)
+        return result
 
 
 def main() -> None:
@@ -201,7 +204,7 @@ def main() -> None:
     cases = list(CONTROLS) if gpus else ["deepspeed", "torch", "random"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    tasks = ["pagerank", "resnet50"][: 1 + bool(gpus)]
+    tasks = ["resnet50-96"] if gpus else ["pagerank"]
     parser.add_argument("--tasks", nargs="+", choices=workloads.NAMES, default=tasks, help="baselines use the first")
     parser.add_argument("--scales", nargs="+", type=int, choices=range(1, 7), default=[1], help="of a stage's times")
     parser.add_argument("--pairs", type=int, choices=range(2, 1000), metavar="N", default=8, help="pairs of blocks")
@@ -216,11 +219,12 @@ def main() -> None:
     if options.json:
         common.print_json({name: getattr(bench, name) for name in ("trainers", "free", "rows", "failures")})
     else:
-        header = ["Case", "Scale", "Task", "Control", "Slowdown (95%)", "Harvest", "Net gain", "Same losses"]
+        header = ["Case", "Scale", "Task", "Control", "Slowdown (95%)", "Harvest", "Net gain", "Compute", "Same losses"]
         cells = (
             [
                 *(str(row[key]) for key in ("case", "scale", "task", "control")),
                 *rig.result_cells(row),
+                f"{row['compute_slowdown']:+.1%}" if "compute_slowdown" in row else "",
                 str(row["losses_identical"]),
             ]
             for row in bench.rows

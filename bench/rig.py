@@ -29,6 +29,7 @@ MANAGED_CONTROLS = ("freeride", "whole-steps", "sigstop")
 CONTROLS = (*MANAGED_CONTROLS, "none", "mps")
 LEARNING_ITERATIONS = 12
 BASELINE_ITERATIONS = 3
+COMPUTE_ITERATIONS = 3
 FREE_TIMING_S = 2.0
 NVML_WINDOW_S = 1.2
 
@@ -171,6 +172,7 @@ class Bench:
             if drains:
                 idle_s = self.trainers[rig]["idle_ms"] / 1000 * comparison.shared_iterations
                 self.rows[-1] |= drains.result() | drains.shares(idle_s)
+                self.rows[-1]["compute_slowdown"] = comparison.compute_slowdown(COMPUTE_ITERATIONS)
             common.say(json.dumps(self.rows[-1]))
 
 

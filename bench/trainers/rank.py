@@ -117,7 +117,7 @@ class BenchRank(rank.Rank):
     def handicap(self, kind: str | None) -> None:
         self._handicap.undo()
         if kind == "no late posting":
-            self._handicap.set(StreamWait, "plan_late_post", lambda _: None)
+            self._handicap.set(StreamWait, "plan_late_post", lambda *_: None)
         elif kind == "fixed profile":
             self._use_a_fixed_profile()
 

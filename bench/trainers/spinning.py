@@ -100,7 +100,7 @@ class _Transport:
 
 
 def install(on_gpu: bool) -> None:
-    transport = _Transport(f"/dev/shm/freeride-spinning-{os.getppid()}", on_gpu)
+    transport = _Transport(f"/dev/shm/freeride-{os.environ['MASTER_PORT']}-{os.getppid()}", on_gpu)
     for name in ("send", "recv", "all_reduce", "broadcast"):
         setattr(torch.distributed, name, getattr(transport, name))
     if on_gpu:

@@ -59,6 +59,18 @@ class Comparison:
         self._each_s[shared] += seconds[UNTIMED:]
         return losses
 
+    def compute_slowdown(self, iterations: int) -> float:
+        """How much longer the real stages' own work takes. Stand-ins, which never slow down, hide some of that."""
+        pipeline, seconds = self._pipeline, []
+        pipeline.order("save")
+        for hooked in ([], pipeline.hooked_stages):
+            pipeline.order("restore")
+            replies = pipeline.order("time_compute", iterations=iterations, hooked=hooked)
+            seconds.append(sum(replies[stage] for stage in pipeline.plan.real_stages))
+        for work in self._side_work:
+            work.hold()
+        return float(seconds[1] / seconds[0] - 1)
+
     def result(self, idle_s: float, free_step_s: float) -> dict[str, float | int | bool]:
         """`idle_s` is a stage's in one iteration alone; `free_step_s` is a step's time on the free device."""
         import scipy.stats

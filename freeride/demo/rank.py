@@ -73,14 +73,24 @@ class Rank:
 
     def _time_parts_now(self, iterations: int) -> dict[str, float]:
         stopwatch, patches = Stopwatch(self._read_device_clock), Patches()
-        self._trainer.wrap_compute(patches, stopwatch.wrap)
-        self._trainer.wrap_waits(patches, stopwatch.wrap)
+        if self._device:  # a stopwatch in a stand-in would lengthen the real stage's waits
+            self._trainer.wrap_compute(patches, stopwatch.wrap)
+            self._trainer.wrap_waits(patches, stopwatch.wrap)
         self.train(iterations, [])
         patches.undo()
         seconds = stopwatch.seconds()
-        return {"idle": sum(seconds.pop("wait")) / iterations} | {
+        return {"idle": sum(seconds.pop("wait", ())) / iterations} | {
             label: statistics.median(lengths_s) for label, lengths_s in seconds.items()
         }
+
+    def time_compute(self, iterations: int, hooked: list[int]) -> float:
+        """The seconds that this stage spends on its own work in them."""
+        stopwatch, patches = Stopwatch(self._read_device_clock), Patches()
+        self._trainer.wrap_compute(patches, stopwatch.wrap)
+        self.train(iterations, hooked)
+        patches.undo()
+        self._synchronise()
+        return sum(map(sum, stopwatch.seconds().values()))
 
     def stand_in(self, seconds: dict[str, float]) -> None:
         def padded(label: str, call: Callable[..., Any]) -> Callable[..., Any]:
