@@ -42,10 +42,6 @@ def test_a_wait_is_erratic_only_if_a_cautious_forecast_would_often_waste_much():
     assert taught([10, 14, 18, 22, 26, 30] * 2).forecast(0, 0) == (10 * MS, 0, True)
 
 
-def test_a_bold_forecast_is_the_median():
-    assert taught(list(range(20, 31))).forecast(0, 0, is_bold=True).length_ns == 25 * MS
-
-
 def test_a_transfer_takes_about_the_least_that_such_a_call_took_and_a_tiny_one_nothing():
     large, tiny = TransferTime(2**30), TransferTime(4)
     assert large.most_ns > 1000 * MS

@@ -39,7 +39,7 @@ def test_a_transfer_after_the_forecast_is_not_taken_for_an_overdue_wait(policy):
 
 def test_under_mps_the_lead_covers_only_the_usual_drain(policy):
     drains_ns = (250 * US,) * 70 + (2000 * US,) * 30
-    assert policy.handle(DrainsMeasured(1, drains_ns, shares_mps=True)) == [SetLead(1, 250 * US)]
+    assert policy.handle(DrainsMeasured(1, drains_ns, shares_mps=True)) == [SetLead(1, 375 * US)]
 
 
 def test_a_dead_trainers_bubble_is_not_lent_again(policy):

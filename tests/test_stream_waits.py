@@ -4,17 +4,19 @@ import os
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import msgpack
 import pytest
 
-from freeride.hooks import stream_waits
+from freeride.hooks import stream_waits, waits
 from freeride.hooks.forecast import Site, TransferTime
 from freeride.hooks.link import Link
 from freeride.hooks.neighbours import Neighbours
 from freeride.hooks.stream_waits import READY, Exchange, StreamWait
 from freeride.hooks.waits import Track
 from tests.helpers import CORE, eventually
+from tests.programs.frameworks.host_latch import HostLatch
 
 MS = 10**6
 pytestmark = pytest.mark.lane("sleepy")
@@ -27,6 +29,10 @@ def link(page, paths):
     made.drop()
 
 
+def draw_stop():
+    return HostLatch().draw(0)
+
+
 def taught(*lengths_ms):
     site = Site()
     for length_ms in lengths_ms:
@@ -37,76 +43,116 @@ def taught(*lengths_ms):
 def arrived(link, site, due_ns=None, size_bytes=4, late=True):
     wait = StreamWait(Track(), link, site, Exchange(TransferTime(size_bytes), due_ns, late))
     if late:
-        wait.plan_late_post()
+        wait.plan_late_post(draw_stop)
     wait.arrive()
     return wait
 
 
-def slept_ms(wait):
-    wait.sleep_until_due()
+def held_ms(wait):
+    wait._stop.queue()
     return (time.monotonic_ns() - wait.start_ns) / MS
 
 
 def test_with_no_notice_a_call_is_posted_a_little_before_its_forecast_ends(link, page):
     wait = arrived(link, taught(*[200] * 8), due_ns=lambda: None)
     assert page.owner == 1
-    assert 190 * MS < page.open_bubble().forecast_ns < 199 * MS
-    assert 190 < slept_ms(wait) < 2000
+    assert 190 * MS < page.open_bubble().forecast_ns < 200 * MS
+    assert 190 < held_ms(wait) < 2000
 
 
 def test_a_notice_closes_the_bubble_and_posts_the_call_at_once(link, page):
     news = [None]
     wait = arrived(link, taught(*[9000] * 8), due_ns=lambda: news[0])
     threading.Timer(0.05, lambda: (news.insert(0, READY), wait.hear())).start()
-    assert 50 <= slept_ms(wait) < 4000
+    assert 50 <= held_ms(wait) < 4000
     assert page.open_bubble() is None
 
 
 def test_a_neighbour_that_has_already_come_is_not_waited_for(link, page):
     wait = arrived(link, taught(*[9000] * 8), due_ns=lambda: READY)
-    assert slept_ms(wait) < 4000
+    assert held_ms(wait) < 4000
     assert page.fields.bubble_count == page.epoch % 2 == 0
 
 
 def test_a_promise_moves_the_end_of_an_erratic_wait(link, page):
     news, site = [None], taught(*range(100, 220, 10))
-    assert not arrived(link, site, due_ns=lambda: None).posts_late  # no notice has come yet
+    assert not arrived(link, site, due_ns=lambda: None)._stop  # no notice has come yet
     page.close()
     site.trust_in_notices = 1
     wait = arrived(link, site, due_ns=lambda: news[0])
     news[0] = wait.start_ns + 400 * MS
     wait.hear()
     assert 390 * MS < page.open_bubble().forecast_ns < 400 * MS
-    assert slept_ms(wait) > 390
+    assert held_ms(wait) > 390
 
 
-def test_a_call_that_may_have_been_late_is_posted_at_once_next_time_and_asks_for_notices(link, monkeypatch):
-    monkeypatch.setattr(stream_waits, "POSTING_NS", 20 * MS)  # this thread may be held up
-    site = taught(*[100] * 8)
-    wait = arrived(link, site)
-    assert not wait.wants_notices()
-    wait.sleep_until_due()
-    wait.leave()
-    assert not (following := arrived(link, site)).posts_late
-    assert following.wants_notices()
+def delays_ms(link, monkeypatch, lengths_ms, seen_after_ms):
+    """What late posts add to waits of these lengths, on a simulated clock. A call that finds the others there is seen
+    to end `seen_after_ms` after it is posted.
+    """
+    now_ns, site, found = MS, Site(), []
+    for module in (waits, stream_waits):
+        monkeypatch.setattr(module, "monotonic_ns", lambda: now_ns)
+
+    def draw_stop():
+        return SimpleNamespace(opened_ns=0, open_at=lambda _: None)
+
+    for length_ms in lengths_ms:
+        wait = StreamWait(Track(), link, site, Exchange(TransferTime(4), None, True))
+        stop, due_ns = wait.plan_late_post(draw_stop), now_ns + int(length_ms * MS)
+        wait.arrive()
+        if stop:
+            stop.opened_ns = wait._post_by_ns
+        now_ns = max(due_ns, wait._post_by_ns + int(seen_after_ms * MS))
+        wait.leave()
+        found.append((now_ns - due_ns) / MS if stop else None)
+    return found
 
 
-def test_the_host_does_not_wait_for_ever_for_its_stream_to_run_dry(link, monkeypatch):
-    monkeypatch.setattr(stream_waits, "DRAIN_PATIENCE_S", 0.05)
-    site = taught(*[20] * 8)
-    wait = StreamWait(Track(), link, site, Exchange(TransferTime(4), None, True))
-    wait.plan_late_post()
-    wait.sleep_until_due()
-    assert not arrived(link, site).posts_late
+def test_a_steady_wait_is_nearly_always_posted_late_and_never_delayed(link, monkeypatch):
+    delays = delays_ms(link, monkeypatch, [40] * 200, 0.5)
+    assert set(delays) == {None, 0}
+    assert delays.count(None) <= 10
+
+
+def test_a_long_first_run_does_not_become_the_forecast(link, monkeypatch):
+    assert not any(delays_ms(link, monkeypatch, [47] + [41] * 50, 0.5))
+
+
+def test_a_wait_that_shrinks_is_delayed_only_twice(link, monkeypatch):
+    delays = delays_ms(link, monkeypatch, [40] * 20 + [30] * 50, 0.5)
+    assert sum(map(bool, delays)) == 2
+    assert delays[-10:].count(0) >= 9
+
+
+def test_where_a_late_call_cannot_be_told_from_a_timely_one_the_delay_stays_bounded(link, monkeypatch):
+    delays = delays_ms(link, monkeypatch, [40] * 20 + [30] * 400, 1.0)
+    assert max(filter(None, delays[60:])) < 1
+
+
+def test_notices_are_wanted_once_a_wait_has_twice_ended_early(link):
+    site, wanted = taught(*[9000] * 12), []
+    for _ in range(2):
+        (wait := arrived(link, site, late=False)).leave()
+        wanted.append(wait.wants_notices())
+    assert wanted == [False, True]
+
+
+def test_a_call_is_posted_at_once_if_the_agent_has_gone_by_the_time_the_gpu_gets_there(link):
+    wait = StreamWait(Track(), link, taught(*[9000] * 8), Exchange(TransferTime(4), None, True))
+    stop = wait.plan_late_post(draw_stop)
+    link.drop()
+    wait.arrive()
+    assert stop.opened_ns
 
 
 def test_a_call_that_is_all_transfer_is_not_lent(link, page):
     site, gradients = Site(), TransferTime(2**30)
     for _ in range(5):
         wait = StreamWait(Track(), link, site, Exchange(gradients, None, True))
-        wait.plan_late_post()
+        stop = wait.plan_late_post(draw_stop)
         wait.arrive()
-        assert (page.owner, wait.posts_late) == (0, False)
+        assert (page.owner, stop) == (0, None)
         time.sleep(0.02)
         assert not wait.has_stalled() or time.monotonic_ns() - wait.start_ns > 50 * MS
         wait.leave()

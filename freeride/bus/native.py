@@ -13,6 +13,7 @@ SUPERVISOR = NATIVE_DIR / "freeride-supervisor"
 
 PAGE_VERSION = 3
 PAGE_BYTES = 131072
+LATCH_BYTES = 65536
 SLOTS = 8
 BUBBLE_RING = 256
 DRAIN_RING = 128
@@ -72,6 +73,10 @@ class PageFields(ctypes.Structure):
     )
 
 
+class LatchFields(ctypes.Structure):
+    _fields_ = (*_fields(c_uint32, "reached opened drawn timed"), *_fields(c_uint64, "open_at_ns opened_ns"))
+
+
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_page_struct_bytes": (c_uint64, []),
     "fr_doorbell_wait": (c_bool, [c_void_p, c_uint32, c_uint64]),
@@ -85,6 +90,9 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_grant": (c_bool, [c_void_p, c_uint32, c_uint32, c_uint64]),
     "fr_revoke": (c_bool, [c_void_p, c_uint64]),
     "fr_await_lease": (c_bool, [c_void_p, c_uint32, c_uint64, c_bool, c_uint64]),
+    "fr_latch_make": (c_void_p, []),
+    "fr_latch_draw": (c_uint32, [c_void_p]),
+    "fr_latch_open_at": (None, [c_void_p, c_uint32, c_uint64]),
 }
 
 

@@ -49,8 +49,10 @@ class Site:
         self.short_streak = 0
         self.was_erratic = False
         self.trust_in_notices = 0  # for how many more runs they are counted on
-        self.prompt_posts_due = 0
-        self.came_early = False  # its last run may have been delayed by a late post
+        self.late_posts = 0  # in a row, and with no notice
+        self.was_ahead = False  # its last run ended ahead of its forecast
+        self.is_in_doubt = False  # so a late post may delay the trainer
+        self.earliness = 0  # above WINDOW if it has twice in that many runs ended well before its forecast
 
     @property
     def is_short(self) -> bool:
@@ -64,10 +66,9 @@ class Site:
     def longest_ns(self) -> int:
         return max(self._lengths_ns, default=0)
 
-    def forecast(self, expected_ns: int, anchor_ns: int, is_bold: bool = False) -> Forecast:
+    def forecast(self, expected_ns: int, anchor_ns: int) -> Forecast:
         """The second lowest sample: too long a forecast costs the trainer, but one freak should not cost a whole
         window's harvest. A caller's own figure is cut by the share that it has been too long.
-        A bold one, for where an overrun costs little, is the median.
         """
         if expected_ns:
             shares = sorted(self._shares_of_expected) or [1.0]
@@ -76,10 +77,9 @@ class Site:
         if len(lengths) < FEWEST_FOR_A_SPREAD:
             return Forecast(lengths[0] if lengths else 0)
         periods = sorted(self._periods_ns)
-        place = (min(len(lengths), len(periods) or WINDOW) - 1) // 2 if is_bold else 1
         if anchor_ns and len(periods) >= FEWEST_FOR_A_SPREAD and periods[-3] - periods[1] < lengths[-3] - lengths[1]:
-            return Forecast(lengths[-2], anchor_ns + periods[place], _is_erratic(periods) and _is_erratic(lengths))
-        return Forecast(lengths[place], 0, _is_erratic(lengths))
+            return Forecast(lengths[-2], anchor_ns + periods[1], _is_erratic(periods) and _is_erratic(lengths))
+        return Forecast(lengths[1], 0, _is_erratic(lengths))
 
     def record(self, length_ns: int, expected_ns: int, since_anchor_ns: int) -> None:
         self.short_streak = 0 if length_ns >= WORTH_LENDING_NS else self.short_streak + 1
@@ -103,6 +103,7 @@ class TransferTime:
     """How much of an NCCL call may be the transfer itself, which needs the GPU: about the least that one took."""
 
     def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
         self._slowest_ns = size_bytes * SLOWEST_LINK_NS_PER_BYTE
         self._calls_ns: deque[int] = deque(maxlen=16 * WINDOW)
 

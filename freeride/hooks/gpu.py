@@ -1,6 +1,7 @@
 """Follows a PyTorch trainer's GPU, which reaches a wait long after its host does."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import queue
@@ -9,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any
+
+from freeride.hooks.latch import GpuLatch, Latch, Stop
 
 PATIENCE_S = 5
 RELAXED_CAPTURE = 2
@@ -49,6 +52,8 @@ class GpuQueue:
         self._on_error = on_error
         self._pending: queue.SimpleQueue[tuple[Any, list[Any], Callable[[], object]]] = queue.SimpleQueue()
         self._queued = self._finished = 0
+        self._latch: Latch | None = None
+        self._has_asked_for_a_latch = False
         threading.Thread(target=self._run, name="freeride-gpu", daemon=True).start()
         self._pid = os.getpid()
         self._spare_events: tuple[list[Any], list[Any]] = [], []  # by whether they spin
@@ -78,6 +83,21 @@ class GpuQueue:
         event.record(stream)
         self._queued += 1
         self._pending.put((event, spares, action))
+
+    def draw_stop(self) -> Stop | None:
+        """For the current stream. None where a call can only be posted at once."""
+        if not self._has_asked_for_a_latch:
+            # Not in the trainer's thread: pinning memory might wait for a transfer that it has yet to answer.
+            self._has_asked_for_a_latch = True
+            self._queued += 1
+            self._pending.put((None, [], self._make_latch))
+        if self._latch is None or self._cuda.current_device() != self.index:
+            return None
+        return self._latch.draw(self.current_stream().cuda_stream)
+
+    def _make_latch(self) -> None:
+        with contextlib.suppress(OSError):
+            self._latch = GpuLatch(self.index)
 
     def then(self, action: Callable[[], object]) -> None:
         """Straight after the last action."""

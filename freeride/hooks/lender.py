@@ -15,6 +15,7 @@ from freeride.errors import FreeRideError
 from freeride.hooks import gpu, notes
 from freeride.hooks.forecast import Sites
 from freeride.hooks.iterations import Iterations
+from freeride.hooks.latch import Stop
 from freeride.hooks.link import Link, former_pages
 from freeride.hooks.stream_waits import Exchange, StreamWait
 from freeride.hooks.waits import ANCHOR_NS, Track, Wait
@@ -119,23 +120,23 @@ class Lender:
         return self._wait is not None
 
     def begin_on_stream(self, key: Hashable, exchange: Exchange) -> bool:
-        """It may sleep, if the exchange allows a late post."""
+        """For a call that returns at once. If it is to be posted late, the stream gets a stop in front of it."""
         if self._wait is not None or (link := self.link()) is None:
             return False
         try:
             self._wait = wait = StreamWait(self._track, link, self._sites[key], exchange)
             fields = link.page.fields
-            if exchange.may_post_late and fields.heirs and self._host_is_in_a_lent_iteration and not fields.shares_mps:
-                wait.plan_late_post()
-            self.when_reached(partial(self._arrive, wait, link), spin=wait.posts_late)
-            if wait.posts_late:
-                wait.sleep_until_due()
+            would_take_turns = fields.heirs and self._host_is_in_a_lent_iteration and not fields.shares_mps
+            stop = wait.plan_late_post(self._draw_stop) if exchange.may_post_late and would_take_turns else None
+            self.when_reached(partial(self._arrive, wait, link), spin=stop is not None)
+            if stop:
+                stop.queue()
         except Exception as error:
             self.fail(error)
-        except BaseException:  # Ctrl-C in the sleep
-            self.end()
-            raise
         return self._wait is not None
+
+    def _draw_stop(self) -> Stop | None:
+        return self._gpu.draw_stop() if self._gpu else None
 
     def end(self) -> None:
         wait, self._wait = self._wait, None

@@ -3,31 +3,33 @@
 Its bubble ends when the others come, since the transfer that follows needs the GPU.
 """
 
-import threading
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import NamedTuple
 
-from freeride.hooks.forecast import Site, TransferTime
+from freeride.hooks.forecast import WINDOW, Site, TransferTime
+from freeride.hooks.latch import Stop
 from freeride.hooks.link import Link
 from freeride.hooks.waits import RENEW_AHEAD_NS, STALL_NS, Track, Wait
 
 NOTICES_MISSED = 4
 
-WORTH_POSTING_LATE_NS = 3_000_000
-# A late call is posted this long, and a 64th of the wait, before the others are due. The host needs that to get ahead
-# of its GPU again; and with no notice, only a call that still had to wait shows that it was posted in time.
-POST_AHEAD_NS = 1_000_000
-POSTING_NS = 300_000  # until its kernel starts
+WORTH_POSTING_LATE_NS = 2_000_000
+# A late call is posted this long before its forecast end. One that is too late is seen to end about 0.5 ms after it is
+# posted, whenever the others came. So it then ends ahead of its forecast, and the forecast cannot lock itself in.
+POST_AHEAD_NS = 800_000
+AHEAD_OF_FORECAST_NS = 150_000
+POSTING_NS = 200_000  # until its kernel starts
+# Only a call that is posted at once shows for certain how long the wait is.
+FIRST_PROMPT_POSTS = 4
+MOST_LATE_POSTS_IN_A_ROW = 32
+EARLY_NS = 1_500_000
 # In turns with a spinning kernel, a task's last work may have to wait this long for the GPU.
 TIME_SLICE_NS = 2_000_000
 LONGEST_DELAY_NS = 10_000_000_000
-# A stream that has not run dry by then might depend on something that the host has yet to do.
-DRAIN_PATIENCE_S = 2.0
-PROMPT_POSTS_AFTER_GIVING_UP = 64
 
-# Under MPS a transfer runs beside side work, and only a longer one than this is spared that.
-SHARED_TRANSFER_NS = 1_000_000
+# Under MPS a transfer runs beside side work. A smaller one than this waits for its link, and needs little of the GPU.
+SHARED_TRANSFER_BYTES = 2**24
 
 READY = 0
 
@@ -45,8 +47,8 @@ class StreamWait(Wait):
     """leave() too is called when the device gets there."""
 
     on_stream = True
-    _ready_ns = _posted_ns = _post_by_ns = 0
-    _woken: threading.Event | None = None  # while the call is to be posted late
+    _ready_ns = _post_by_ns = 0
+    _stop: Stop | None = None  # if the call is posted late
 
     def __init__(self, track: Track, link: Link, site: Site, exchange: Exchange) -> None:
         super().__init__(track, link, site)
@@ -56,8 +58,9 @@ class StreamWait(Wait):
         return self._exchange.due_ns() if self._exchange.due_ns else None
 
     def _transfer_ns(self) -> int:
-        most_ns = self._exchange.transfer.most_ns
-        return 0 if self._link.page.fields.shares_mps and most_ns < SHARED_TRANSFER_NS else most_ns
+        transfer = self._exchange.transfer
+        is_shared = self._link.page.fields.shares_mps and transfer.size_bytes <= SHARED_TRANSFER_BYTES
+        return 0 if is_shared else transfer.most_ns
 
     def _begin(self) -> None:
         if (due_ns := self._due_ns()) == READY:
@@ -67,17 +70,18 @@ class StreamWait(Wait):
 
     def arrive(self) -> None:
         super().arrive()
-        self._wake()
+        with self._track.lock:
+            self._time_the_post()
 
-    def _wake(self) -> None:
-        if woken := self._woken:
-            woken.set()
+    def _time_the_post(self) -> None:
+        if self._stop:
+            self._stop.open_at(0 if self._ready_ns else self._post_by_ns)
 
-    def _is_bold(self) -> bool:
-        return bool(self._link.page.fields.shares_mps)
+    def _is_held(self) -> bool:
+        return self._stop is not None and not self._stop.opened_ns
 
     def _takes_turns(self) -> bool:
-        is_posted_in_the_lease = self._woken is None or self._posted_ns > 0 or self.forecast.is_erratic
+        is_posted_in_the_lease = not self._is_held() or self.forecast.is_erratic
         return is_posted_in_the_lease and not self._link.page.fields.shares_mps
 
     def _offer_until(self, promised_ns: int | None) -> None:
@@ -100,14 +104,14 @@ class StreamWait(Wait):
 
     def wants_notices(self) -> bool:
         """They cost their sender a little, and a wait that keeps to its forecast has no use for them."""
-        return (self._site.was_erratic or self._site.came_early) and not self._can_do_without_notices()
+        return (self._site.was_erratic or self._site.earliness > WINDOW) and not self._can_do_without_notices()
 
     def _end_for(self, due_ns: int) -> int:
         """When the bubble ends if the others come then. A call that is still to be posted is set to go before that."""
         due_ns = min(due_ns, self.start_ns + LONGEST_DELAY_NS)
-        if self._woken is None or self._posted_ns:
+        if not self._is_held():
             return due_ns - TIME_SLICE_NS * self._takes_turns()
-        self._post_by_ns = due_ns - POST_AHEAD_NS - (due_ns - self.start_ns) // 64
+        self._post_by_ns = due_ns - POST_AHEAD_NS
         return self._post_by_ns + POSTING_NS
 
     def hear(self) -> None:
@@ -121,7 +125,7 @@ class StreamWait(Wait):
                 self._close()
             elif self._is_open and (self.forecast.is_erratic or is_overdue):
                 self._link.page.revise(self._end_for(due_ns))
-        self._wake()
+            self._time_the_post()
 
     def has_stalled(self) -> bool:
         is_late = monotonic_ns() >= self.start_ns + STALL_NS + 2 * self._transfer_ns()
@@ -131,40 +135,28 @@ class StreamWait(Wait):
         site = self._site
         if not self.start_ns:
             return
-        site.came_early = False
+        posted_ns = self._stop.opened_ns if self._stop else 0
         if self._ready_ns:
             site.trust_in_notices, came_ns = NOTICES_MISSED, self._ready_ns
-            site.came_early = self._ready_ns < self._post_by_ns
         else:
             site.trust_in_notices = max(0, site.trust_in_notices - 1)
             came_ns = max(self.start_ns, now_ns - self._transfer_ns())
-            if self._posted_ns and came_ns < self._posted_ns + 2 * POSTING_NS:
-                # It ended as soon as it was posted, so its own length is not known.
-                site.came_early, site.prompt_posts_due = True, 2
-        self._exchange.transfer.record(now_ns - (self._posted_ns or self.start_ns))
+        ahead_ns = self.start_ns + self.forecast.left_ns(self.start_ns) - came_ns
+        site.earliness = min(site.earliness, WINDOW) + WINDOW if ahead_ns > EARLY_NS else max(0, site.earliness - 1)
+        # A notice gives the wait's true length. With none, calls go at once until the forecast has come down.
+        is_ahead = ahead_ns > AHEAD_OF_FORECAST_NS and not self._ready_ns
+        site.is_in_doubt, site.was_ahead = is_ahead and (site.was_ahead or not self._stop), is_ahead
+        site.late_posts = site.late_posts + 1 if self._stop and not self._ready_ns else 0
+        self._exchange.transfer.record(now_ns - max(posted_ns, self.start_ns))
         self._record(came_ns - self.start_ns, came_ns, now_ns)
 
-    def plan_late_post(self) -> None:
-        """Before arrive(). The trainer's thread must then call sleep_until_due() before it posts the call."""
+    def plan_late_post(self, draw_stop: Callable[[], Stop | None]) -> Stop | None:
+        """Before arrive(). The stop must be queued in front of the call."""
         site = self._site
-        if site.prompt_posts_due:
-            site.prompt_posts_due -= 1
-        elif not self.is_only_timed and (forecast := site.forecast(0, 0)).length_ns >= WORTH_POSTING_LATE_NS:
+        is_known = site.runs >= FIRST_PROMPT_POSTS and site.late_posts < MOST_LATE_POSTS_IN_A_ROW
+        if self.is_only_timed or not is_known or site.is_in_doubt:
+            return None
+        if (forecast := site.forecast(0, 0)).length_ns >= WORTH_POSTING_LATE_NS:
             # An erratic wait often ends before its forecast, and only a notice would say so.
-            self._woken = threading.Event() if self._is_heard() or not forecast.is_erratic else None
-
-    @property
-    def posts_late(self) -> bool:
-        return self._woken is not None
-
-    def sleep_until_due(self) -> None:
-        """Only time ends this for certain: a notice that never comes cannot hold the trainer."""
-        woken = self._woken
-        if woken is None or not woken.wait(DRAIN_PATIENCE_S):
-            with self._track.lock:
-                self._woken, self._site.prompt_posts_due = None, PROMPT_POSTS_AFTER_GIVING_UP
-            return
-        while not self._ready_ns and (left_ns := self._post_by_ns - monotonic_ns()) > 0:
-            if woken.wait(left_ns / 1e9):
-                woken.clear()
-        self._posted_ns = monotonic_ns()
+            self._stop = draw_stop() if self._is_heard() or not forecast.is_erratic else None
+        return self._stop

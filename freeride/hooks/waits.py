@@ -43,12 +43,9 @@ class Wait:
                 return
             self._track.current, self.start_ns = self, monotonic_ns()
             if not self.is_only_timed:
-                self.forecast = self._site.forecast(self._expected_ns, self._track.anchor_ns, self._is_bold())
+                self.forecast = self._site.forecast(self._expected_ns, self._track.anchor_ns)
                 self._site.was_erratic = self.forecast.is_erratic
             self._begin()
-
-    def _is_bold(self) -> bool:
-        return False
 
     def _begin(self) -> None:
         if not self.is_only_timed:

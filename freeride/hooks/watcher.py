@@ -138,7 +138,7 @@ class Watcher:
         return stream is self._stream
 
     def begin(self, posted: Posted | None) -> None:
-        """A wait for the call begins. If the call may be posted late, it has not been made yet, and this may sleep."""
+        """A wait for the call begins. If the call may be posted late, it has not been made yet."""
         lender = self.lender
         if posted is None or lender is None or not self.is_watching():
             return

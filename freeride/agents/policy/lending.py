@@ -74,7 +74,7 @@ class DrainsMeasured:
 
     owner: int
     lengths_ns: tuple[int, ...]
-    shares_mps: bool = False  # then an overrun only runs beside the trainer, at a low priority
+    shares_mps: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,8 @@ class Lending:
                     return []
                 ordered_ns = sorted(lengths_ns)
                 lead_ns = max(ordered_ns[len(ordered_ns) * 9 // 10], ordered_ns[-2] - RARE_OVERRUN_NS)
-                lead_ns = ordered_ns[len(ordered_ns) // 2] if shares_mps else lead_ns
+                if shares_mps:  # a drain that the trainer catches up with is starved, so the long ones say nothing
+                    lead_ns = ordered_ns[len(ordered_ns) // 2] * 3 // 2
                 # Capped, or a task with long kernels would get no lease, and so never a better lead.
                 return [SetLead(owner, max(DEFAULT_LEAD_NS, min(lead_ns, self._longest_ns // 2)))]
         return self._order()

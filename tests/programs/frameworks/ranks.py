@@ -15,12 +15,15 @@ import traceback
 from pathlib import Path
 
 import torch
+from host_latch import HostLatch
 
 import freeride
 from freeride.bus.page import Page
 from freeride.bus.paths import Paths
 from freeride.hooks import mail
 from freeride.hooks.adapters import distributed
+from freeride.hooks.latch import Stop
+from freeride.hooks.lender import Lender
 from freeride.hooks.patches import Patches
 from freeride.hooks.stream_waits import StreamWait
 from freeride.hooks.watcher import Watcher, watcher
@@ -35,21 +38,23 @@ def as_if_under_nccl(patches):
     measure = distributed.size_and_stream
     patches.set(distributed, "size_and_stream", lambda *given: (measure(*given)[0], 0))
     patches.set(Watcher, "_is_on_the_main_stream", lambda *_: True)
+    latch = HostLatch()
+    patches.set(Lender, "_draw_stop", lambda _: latch.draw(0))
 
 
 def spy(patches, seen):
-    sleep, leave = StreamWait.sleep_until_due, StreamWait.leave
+    queue, leave = Stop.queue, StreamWait.leave
 
-    def sleep_until_due(wait):
+    def queued(stop):
         call = sys._getframe(2).f_locals["call"]
         seen["posted_late"].append([call.name, bool(call.tells) and not call.channel])
-        sleep(wait)
+        queue(stop)
 
     def left(wait):
         seen["heard"] += bool(wait._ready_ns)
         leave(wait)
 
-    patches.set(StreamWait, "sleep_until_due", sleep_until_due)
+    patches.set(Stop, "queue", queued)
     patches.set(StreamWait, "leave", left)
 
 

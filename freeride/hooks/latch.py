@@ -1,0 +1,73 @@
+"""Posts a call late by stopping the stream in front of it. The host goes on, and keeps its head start on the GPU."""
+
+import ctypes
+from ctypes import c_uint32, c_uint64, c_void_p
+from typing import NamedTuple
+
+from freeride.bus import native
+
+_PORTABLE_AND_MAPPED = 3
+_AT_LEAST = 0
+
+
+class Latch:
+    """native/latch.c is its timer. A subclass has the stream."""
+
+    def __init__(self) -> None:
+        self._core = native.library()
+        if not (address := self._core.fr_latch_make()):
+            raise OSError("cannot start the latch's timer")
+        self._address: int = address
+        self.fields = native.LatchFields.from_address(address)
+        self._stream = 0
+
+    def draw(self, stream: int) -> "Stop | None":
+        """None while another stream has stops ahead of it: they open in order, which two streams might not keep."""
+        if stream != self._stream and self.fields.drawn != self.fields.opened:
+            return None
+        self._stream = stream
+        return Stop(self, self._core.fr_latch_draw(self._address))
+
+    def queue(self, number: int) -> None:
+        raise NotImplementedError
+
+    def open_at(self, number: int, at_ns: int) -> None:
+        self._core.fr_latch_open_at(self._address, number, max(0, at_ns))
+
+
+class Stop(NamedTuple):
+    latch: Latch
+    number: int
+
+    def queue(self) -> None:
+        self.latch.queue(self.number)
+
+    def open_at(self, at_ns: int) -> None:
+        self.latch.open_at(self.number, at_ns)
+
+    @property
+    def opened_ns(self) -> int:
+        """0 while it is shut."""
+        fields = self.latch.fields
+        return int(fields.opened_ns) if (fields.opened - self.number) % 2**32 < 2**31 else 0
+
+
+class GpuLatch(Latch):
+    def __init__(self, gpu_index: int) -> None:
+        super().__init__()
+        self._driver, context, on_device = ctypes.CDLL("libcuda.so.1"), c_void_p(), c_uint64()
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu_index)
+        self._call("cuCtxSetCurrent", context)
+        self._call("cuMemHostRegister_v2", c_void_p(self._address), c_uint64(native.LATCH_BYTES), _PORTABLE_AND_MAPPED)
+        self._call("cuMemHostGetDevicePointer_v2", ctypes.byref(on_device), c_void_p(self._address), 0)
+        self._reached = c_uint64(on_device.value + native.LatchFields.reached.offset)
+        self._opened = c_uint64(on_device.value + native.LatchFields.opened.offset)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if result := getattr(self._driver, name)(*arguments):
+            raise OSError(f"{name} gave CUDA error {result}")
+
+    def queue(self, number: int) -> None:
+        # In this order: a wait with no write before it would be one that the timer does not know of.
+        self._call("cuStreamWriteValue32_v2", c_void_p(self._stream), self._reached, c_uint32(number), 0)
+        self._call("cuStreamWaitValue32_v2", c_void_p(self._stream), self._opened, c_uint32(number), _AT_LEAST)
