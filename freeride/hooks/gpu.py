@@ -73,7 +73,7 @@ class GpuQueue:
         return self._streams[identity]
 
     def when_reached(self, action: Callable[[], object], *, spin: bool) -> None:
-        """Spinning is exact, and free while the trainer's own thread sleeps in a wait."""
+        """Spinning is exact, but takes a core until then."""
         self._stream = stream = self.current_stream()
         if self._queued == self._finished and stream.query():
             action()

@@ -1,0 +1,111 @@
+"""What a task's queue, held at the gate, adds to each of the trainer's launches, isolated and under MPS.
+
+Example: python bench/held_queue.py
+"""
+
+import argparse
+import contextlib
+import ctypes
+import signal
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent))  # a child starts with -P
+
+import common
+import mps
+
+from freeride.bus import devices
+from freeride.demo.processes import Child
+from freeride.errors import FreeRideError
+from freeride.hooks.latch import GpuLatch
+
+EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
+LAUNCHES, REPEATS, TASKS = 500, 9, 4
+LONGEST_HOLD_NS = 3 * 10**9
+
+
+def serve() -> None:
+    """Each order queues empty kernels behind a stop. The reply to `open` is the µs that each then took."""
+    driver, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+
+    def call(name: str, *arguments: object) -> None:
+        if result := getattr(driver, name)(*arguments):
+            raise FreeRideError(f"{name} gave CUDA error {result}")
+
+    call("cuInit", 0)
+    latch = GpuLatch(0)
+    call("cuModuleLoadData", ctypes.byref(module), EMPTY_KERNEL)
+    call("cuModuleGetFunction", ctypes.byref(kernel), module, b"empty")
+    launch = "cuLaunchKernel", kernel, 1, 1, 1, 32, 1, 1, 0, None, None, None
+    call(*launch)
+    call("cuCtxSynchronize")
+    try:
+        for order in sys.stdin:
+            start_ns = time.monotonic_ns()
+            if order.strip() == "hold":
+                stop = latch.draw(0)
+                stop.open_at(start_ns + LONGEST_HOLD_NS)
+                stop.queue()
+                for _ in range(LAUNCHES):
+                    call(*launch)
+            else:
+                stop.open_at(0)
+                call("cuCtxSynchronize")
+            print((time.monotonic_ns() - start_ns) / LAUNCHES / 1000, flush=True)
+    finally:
+        driver.cuCtxSynchronize()  # an MPS client must not end with work in flight
+
+
+def _order(child: Child, order: str) -> float:
+    print(order, file=child.process.stdin, flush=True)
+    if not (reply := child.process.stdout.readline()):
+        child.process.wait()
+        child.require_alive("a process on the GPU")
+    return float(reply)
+
+
+def _launch_us(child: Child, repeats: int = REPEATS) -> float:
+    return round(statistics.median([_order(child, "hold"), _order(child, "open")][1] for _ in range(repeats)), 2)
+
+
+def measure(environment: dict[str, str]) -> dict[str, float | list[float]]:
+    with contextlib.ExitStack() as stack:
+
+        def start(**more: str) -> Child:
+            child = Child([__file__, "--serve"], environment | more, talks=True, end_signal=signal.SIGINT)
+            _launch_us(stack.enter_context(child), 1)
+            return child
+
+        trainer, tasks = start(), [start(CUDA_MPS_CLIENT_PRIORITY="1") for _ in range(TASKS)]
+        alone_us, beside_us = _launch_us(trainer), []
+        for task in tasks:
+            _order(task, "hold")
+            beside_us.append(_launch_us(trainer))
+            _order(task, "open")
+    return {"alone_us": alone_us, "beside_each_task_us": beside_us}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        return serve()
+    if not (gpus := devices.visible_gpus()):
+        raise FreeRideError("no GPU is visible")
+    on_gpu = {"CUDA_VISIBLE_DEVICES": gpus[0]}
+    report = {"isolated": measure(on_gpu)}
+    with mps.daemon(gpus[0]) as variables:
+        report["mps"] = measure(on_gpu | variables)
+    if options.json:
+        return common.print_json(report)
+    rows = [[mode, *map(str, figures.values())] for mode, figures in report.items()]
+    return common.print_markdown(["Sharing", "A launch alone, µs", "Beside each held task, µs"], rows)
+
+
+if __name__ == "__main__":
+    common.run(main)
