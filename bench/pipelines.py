@@ -176,12 +176,13 @@ class Bench(contextlib.ExitStack):
         pipeline.order("handicap", kind=control)
         pipeline.train(LEARNING_ITERATIONS, hooked=True)
         drains = rig.Drains(self._device)
-        comparison = Comparison(pipeline, [task], iterations)
+        comparison, pairs_with_notices = Comparison(pipeline, [task], iterations), 0
         for pair in range(pairs):
             if case.startswith("random"):
                 pipeline.order("seed", seed=pair + 1)
             comparison.run_pair()
             drains.collect()
+            pairs_with_notices += pipeline.order("listens")[STAGE]
         pipeline.order("handicap", kind=None)
         # Times that are drawn idle for as long as the same draws do alone.
         seeds = range(1, pairs + 1) if case.startswith("random") else [0]
@@ -196,7 +197,7 @@ class Bench(contextlib.ExitStack):
         result |= drains.result() | drains.shares(mean_idle_s * comparison.shared_iterations)
         if control == "freeride":
             result["compute_slowdown"] = comparison.compute_slowdown(rig.COMPUTE_ITERATIONS)
-        return result
+        return result | {"pairs_with_notices": pairs_with_notices}
 
 
 def main() -> None:

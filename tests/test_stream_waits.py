@@ -86,48 +86,70 @@ def test_a_promise_moves_the_end_of_an_erratic_wait(link, page):
     assert held_ms(wait) > 390
 
 
-def delays_ms(link, monkeypatch, lengths_ms, seen_after_ms):
-    """What late posts add to waits of these lengths, on a simulated clock. A call that finds the others there is seen
-    to end `seen_after_ms` after it is posted.
-    """
-    now_ns, site, found = MS, Site(), []
+@pytest.fixture
+def clock(monkeypatch):
+    simulated = SimpleNamespace(now_ns=MS)
     for module in (waits, stream_waits):
-        monkeypatch.setattr(module, "monotonic_ns", lambda: now_ns)
+        monkeypatch.setattr(module, "monotonic_ns", lambda: simulated.now_ns)
+    return simulated
 
-    def draw_stop():
-        return SimpleNamespace(opened_ns=0, open_at=lambda _: None)
 
+def delays_ms(link, clock, lengths_ms, seen_after_ms=0.5, site=None):
+    """What late posts add to waits of these lengths, and None for each that is posted at once.
+
+    A call that finds the others there is seen to end `seen_after_ms` after it is posted.
+    """
+    site, found = site or Site(), []
     for length_ms in lengths_ms:
         wait = StreamWait(Track(), link, site, Exchange(TransferTime(4), None, True))
-        stop, due_ns = wait.plan_late_post(draw_stop), now_ns + int(length_ms * MS)
+        stop = wait.plan_late_post(lambda: SimpleNamespace(opened_ns=0, open_at=lambda _: None))
+        due_ns = clock.now_ns + int(length_ms * MS)
         wait.arrive()
+        link.page.revoke(link.page.fields.word)  # as the task's supervisor would
         if stop:
             stop.opened_ns = wait._post_by_ns
-        now_ns = max(due_ns, wait._post_by_ns + int(seen_after_ms * MS))
+        clock.now_ns = max(due_ns, wait._post_by_ns + int(seen_after_ms * MS))
         wait.leave()
-        found.append((now_ns - due_ns) / MS if stop else None)
+        found.append((clock.now_ns - due_ns) / MS if stop else None)
     return found
 
 
-def test_a_steady_wait_is_nearly_always_posted_late_and_never_delayed(link, monkeypatch):
-    delays = delays_ms(link, monkeypatch, [40] * 200, 0.5)
+def test_a_steady_wait_is_nearly_always_posted_late_and_never_delayed(link, clock):
+    delays = delays_ms(link, clock, [40] * 200)
     assert set(delays) == {None, 0}
     assert delays.count(None) <= 10
 
 
-def test_a_long_first_run_does_not_become_the_forecast(link, monkeypatch):
-    assert not any(delays_ms(link, monkeypatch, [47] + [41] * 50, 0.5))
+def test_a_long_first_run_does_not_become_the_forecast(link, clock):
+    assert not any(delays_ms(link, clock, [47] + [41] * 50))
 
 
-def test_a_wait_that_shrinks_is_delayed_only_twice(link, monkeypatch):
-    delays = delays_ms(link, monkeypatch, [40] * 20 + [30] * 50, 0.5)
+def test_a_wait_that_shrinks_is_delayed_only_twice(link, clock):
+    delays = delays_ms(link, clock, [40] * 20 + [30] * 50)
     assert sum(map(bool, delays)) == 2
     assert delays[-10:].count(0) >= 9
 
 
-def test_where_a_late_call_cannot_be_told_from_a_timely_one_the_delay_stays_bounded(link, monkeypatch):
-    delays = delays_ms(link, monkeypatch, [40] * 20 + [30] * 400, 1.0)
+def test_where_a_late_call_cannot_be_told_from_a_timely_one_the_delay_stays_bounded(link, clock):
+    delays = delays_ms(link, clock, [40] * 20 + [30] * 400, seen_after_ms=1)
     assert max(filter(None, delays[60:])) < 1
+
+
+def test_a_forecast_that_is_still_settling_asks_for_no_notices(link, clock):
+    site = Site()
+    for length_ms in (47.7, 45.7, 43.7, *[41.7] * 20):
+        delays_ms(link, clock, [length_ms], site=site)
+        assert not StreamWait(Track(), link, site, Exchange(TransferTime(4), None, True)).wants_notices()
+
+
+@pytest.mark.parametrize(("shares_mps", "learned_ms"), [(False, 41), (True, 47)])
+def test_the_turns_that_a_task_took_at_its_end_are_not_learned_as_the_wait(link, page, clock, shares_mps, learned_ms):
+    page.fields.shares_mps = shares_mps
+    wait = arrived(link, site := Site())
+    page.lend(page.epoch, time.monotonic_ns() + 60_000 * MS)
+    clock.now_ns += 47 * MS
+    wait.leave()
+    assert site.longest_ns == pytest.approx(learned_ms * MS, abs=MS / 10)
 
 
 def test_notices_are_wanted_once_a_wait_has_twice_ended_early(link):

@@ -93,6 +93,9 @@ class BenchRank(rank.Rank):
         watcher._listen_until_batch = 0
         watcher._batch += 10**6 - watcher._batch % 10**6
 
+    def listens(self) -> bool:
+        return watcher._listens
+
     def seed(self, seed: int) -> None:
         self._draws = random.Random(f"{seed} {self._stage}")
 

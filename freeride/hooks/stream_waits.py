@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import NamedTuple
 
-from freeride.hooks.forecast import WINDOW, Site, TransferTime
+from freeride.hooks.forecast import FEWEST_FOR_A_SPREAD, WINDOW, Site, TransferTime
 from freeride.hooks.latch import Stop
 from freeride.hooks.link import Link
 from freeride.hooks.waits import RENEW_AHEAD_NS, STALL_NS, Track, Wait
@@ -19,13 +19,15 @@ WORTH_POSTING_LATE_NS = 2_000_000
 # posted, whenever the others came. So it then ends ahead of its forecast, and the forecast cannot lock itself in.
 POST_AHEAD_NS = 800_000
 AHEAD_OF_FORECAST_NS = 150_000
-POSTING_NS = 200_000  # until its kernel starts
+POSTING_NS = 150_000  # until its kernel starts
 # Only a call that is posted at once shows for certain how long the wait is.
 FIRST_PROMPT_POSTS = 4
 MOST_LATE_POSTS_IN_A_ROW = 32
 EARLY_NS = 1_500_000
 # In turns with a spinning kernel, a task's last work may have to wait this long for the GPU.
 TIME_SLICE_NS = 2_000_000
+# And if its lease is still running when the others come, the call ends up to this much later.
+CUT_SHORT_DELAY_NS = 3 * TIME_SLICE_NS
 LONGEST_DELAY_NS = 10_000_000_000
 
 # Under MPS a transfer runs beside side work. A smaller one than this waits for its link, and needs little of the GPU.
@@ -48,6 +50,7 @@ class StreamWait(Wait):
 
     on_stream = True
     _ready_ns = _post_by_ns = 0
+    _has_cut_a_lease_short = False
     _stop: Stop | None = None  # if the call is posted late
 
     def __init__(self, track: Track, link: Link, site: Site, exchange: Exchange) -> None:
@@ -131,6 +134,10 @@ class StreamWait(Wait):
         is_late = monotonic_ns() >= self.start_ns + STALL_NS + 2 * self._transfer_ns()
         return is_late and not self._ready_ns and super().has_stalled()
 
+    def _close(self) -> None:
+        self._has_cut_a_lease_short = self._is_open and bool(self._link.page.owner) and self._takes_turns()
+        super()._close()
+
     def _learn(self, now_ns: int) -> None:
         site = self._site
         if not self.start_ns:
@@ -141,14 +148,20 @@ class StreamWait(Wait):
         else:
             site.trust_in_notices = max(0, site.trust_in_notices - 1)
             came_ns = max(self.start_ns, now_ns - self._transfer_ns())
-        ahead_ns = self.start_ns + self.forecast.left_ns(self.start_ns) - came_ns
-        site.earliness = min(site.earliness, WINDOW) + WINDOW if ahead_ns > EARLY_NS else max(0, site.earliness - 1)
+        self._judge_the_forecast(came_ns)
+        if self._has_cut_a_lease_short:  # or the next lease would be too long as well
+            came_ns = max(self.start_ns, came_ns - CUT_SHORT_DELAY_NS)
+        self._exchange.transfer.record(now_ns - max(posted_ns, self.start_ns))
+        self._record(came_ns - self.start_ns, came_ns, now_ns)
+
+    def _judge_the_forecast(self, came_ns: int) -> None:
+        site, ahead_ns = self._site, self.start_ns + self.forecast.left_ns(self.start_ns) - came_ns
+        is_early = ahead_ns > EARLY_NS and site.runs >= FEWEST_FOR_A_SPREAD
+        site.earliness = min(site.earliness, WINDOW) + WINDOW if is_early else max(0, site.earliness - 1)
         # A notice gives the wait's true length. With none, calls go at once until the forecast has come down.
         is_ahead = ahead_ns > AHEAD_OF_FORECAST_NS and not self._ready_ns
         site.is_in_doubt, site.was_ahead = is_ahead and (site.was_ahead or not self._stop), is_ahead
         site.late_posts = site.late_posts + 1 if self._stop and not self._ready_ns else 0
-        self._exchange.transfer.record(now_ns - max(posted_ns, self.start_ns))
-        self._record(came_ns - self.start_ns, came_ns, now_ns)
 
     def plan_late_post(self, draw_stop: Callable[[], Stop | None]) -> Stop | None:
         """Before arrive(). The stop must be queued in front of the call."""

@@ -20,7 +20,7 @@ from host_latch import HostLatch
 import freeride
 from freeride.bus.page import Page
 from freeride.bus.paths import Paths
-from freeride.hooks import mail
+from freeride.hooks import forecast, mail, stream_waits
 from freeride.hooks.adapters import distributed
 from freeride.hooks.latch import Stop
 from freeride.hooks.lender import Lender
@@ -87,6 +87,10 @@ def run_case(name, device):
         as_if_under_nccl(patches)
     if mode == "lost":
         patches.set(mail.NodeMail, "send", lambda *_: None)
+        # On a loaded machine every wait strays, and with no notices such a call is posted at once.
+        patches.set(forecast, "ERRATIC_WASTE_NS", 10**10)
+        patches.set(stream_waits, "AHEAD_OF_FORECAST_NS", 10**10)
+        patches.set(stream_waits, "CUT_SHORT_DELAY_NS", 0)
     if mode == "udp":
         patches.set(mail, "LOOK_UP_S", 0.02)
         patches.set(watcher, "_neighbours", {})
