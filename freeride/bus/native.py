@@ -1,4 +1,4 @@
-"""The C core, and a mirror of the layout in native/page.h, which documents each field."""
+"""The C core, and a mirror of the layouts in native/page.h and native/latch.c, which document each field."""
 
 import ctypes
 import functools
@@ -103,9 +103,10 @@ def library(*, blocking: bool = False) -> ctypes.CDLL:
         core = (ctypes.CDLL if blocking else ctypes.PyDLL)(str(NATIVE_DIR / "libfreeride.so"))
     except OSError as error:
         raise FreeRideError(f"FreeRide's C core is not built ({error}): install the package with pip") from error
-    for name, (result, arguments) in _SIGNATURES.items():
+    is_whole = all(hasattr(core, name) for name in _SIGNATURES)
+    for name, (result, arguments) in _SIGNATURES.items() if is_whole else ():
         function = getattr(core, name)
         function.restype, function.argtypes = result, arguments
-    if core.fr_page_struct_bytes() != ctypes.sizeof(PageFields):
+    if not is_whole or core.fr_page_struct_bytes() != ctypes.sizeof(PageFields):
         raise FreeRideError("FreeRide's C core is out of date: install the package again")
     return core
