@@ -1,5 +1,6 @@
 """Posts a call late by stopping the stream in front of it. The host goes on, and keeps its head start on the GPU."""
 
+import abc
 import ctypes
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
@@ -10,7 +11,7 @@ _PORTABLE_AND_MAPPED = 3
 _AT_LEAST = 0
 
 
-class Latch:
+class Latch(abc.ABC):
     """native/latch.c is its timer. A subclass has the stream."""
 
     def __init__(self) -> None:
@@ -28,8 +29,8 @@ class Latch:
         self._stream = stream
         return Stop(self, self._core.fr_latch_draw(self._address))
 
-    def queue(self, number: int) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def queue(self, number: int) -> None: ...
 
     def open_at(self, number: int, at_ns: int) -> None:
         self._core.fr_latch_open_at(self._address, number, max(0, at_ns))
