@@ -149,13 +149,18 @@ def test_status_tells_a_slow_link_from_a_slow_stage_with_clocks_hours_apart(rank
     eventually(lambda: "slow link" not in cli("status").stdout)
 
 
+def adapt_with_little_memory(ranks, *, ballast_bytes, spare_bytes):
+    """The training, and the micro-batches that its plan has in flight on each stage."""
+    training = Training(ranks, kind="1f1b", ballast_bytes=ballast_bytes)
+    training.train(HEALTHY)
+    ranks.order("leave_memory", spare_bytes=spare_bytes)
+    ranks.order("attach")
+    return training, training.train_until(SLOW, is_adapted)["facts"]["schedule"]["in_flight"]
+
+
 def test_no_more_is_in_flight_than_memory_allows(ranks):
     """With the margin, room for a little over two more micro-batches admits one."""
-    training = Training(ranks, kind="1f1b", ballast_bytes=8 * MIB)
-    training.train(HEALTHY)
-    ranks.order("leave_memory", spare_bytes=19 * MIB)
-    ranks.order("attach")
-    in_flight = training.train_until(SLOW, is_adapted)["facts"]["schedule"]["in_flight"]
+    _, in_flight = adapt_with_little_memory(ranks, ballast_bytes=8 * MIB, spare_bytes=19 * MIB)
     assert max(map(operator.sub, in_flight, STOCK_IN_FLIGHT)) == 1
 
 
@@ -224,11 +229,7 @@ def test_transfers_move_from_nccl_to_the_host_and_back_and_no_bit_changes(gpu_ra
 
 @pytest.mark.gpu
 def test_adapting_stays_inside_a_gpu_memory_limit_that_the_best_plan_would_break(gpu_ranks):
-    training = Training(gpu_ranks, kind="1f1b", ballast_bytes=512 * MIB)
-    training.train(HEALTHY)
-    gpu_ranks.order("leave_memory", spare_bytes=1280 * MIB)
-    gpu_ranks.order("attach")
-    in_flight = training.train_until(SLOW, is_adapted)["facts"]["schedule"]["in_flight"]
+    training, in_flight = adapt_with_little_memory(gpu_ranks, ballast_bytes=512 * MIB, spare_bytes=1280 * MIB)
     for _ in range(4):
         training.train(SLOW)
     assert max(map(operator.sub, in_flight, STOCK_IN_FLIGHT)) == 1

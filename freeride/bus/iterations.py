@@ -9,9 +9,9 @@ _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 def is_lent(number: int, lent_ppm: int) -> bool:
     """Multiples of the golden ratio spread any share evenly, and fall in step with no period of the trainer's.
 
-    A smaller share lends a subset of a larger one's iterations.
+    A smaller share lends a subset of a larger one's iterations. 0 stands for no budget, and lends all.
     """
-    return (number * _GOLDEN_RATIO_64 % 2**64) * PPM >> 64 < lent_ppm
+    return not lent_ppm or (number * _GOLDEN_RATIO_64 % 2**64) * PPM >> 64 < lent_ppm
 
 
 def is_control(number: int) -> bool:

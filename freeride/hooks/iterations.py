@@ -25,8 +25,8 @@ class Iterations:
         if number == self._number + 1:
             self._length_ns = now_ns - self._start_ns
             page.add_iteration(Iteration(self._number, self._length_ns, self._lent))
-        was_lent, lent_ppm = self._lent, fields.lent_ppm
-        self._number, self._start_ns, self._lent = number, now_ns, not lent_ppm or is_lent(number, lent_ppm)
+        was_lent = self._lent
+        self._number, self._start_ns, self._lent = number, now_ns, is_lent(number, fields.lent_ppm)
         if not self._lent:
             page.rest(now_ns + REST_ITERATIONS * self._length_ns + REST_MARGIN_NS)
         elif not was_lent:

@@ -84,8 +84,7 @@ class Lender:
 
         if link is not None:
             try:
-                lent_ppm = link.page.fields.lent_ppm
-                self._host_is_in_a_lent_iteration = not lent_ppm or is_lent(number, lent_ppm)
+                self._host_is_in_a_lent_iteration = is_lent(number, link.page.fields.lent_ppm)
                 self.when_reached(mark) if self._runs_ahead else mark()
             except Exception as error:
                 self.fail(error)
