@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import msgpack
 import pytest
 
+from freeride.agents.policy.lending import MIN_OVERDUE_NS
 from freeride.hooks import stream_waits, waits
 from freeride.hooks.forecast import Site, TransferTime
 from freeride.hooks.link import Link
@@ -94,7 +95,7 @@ def clock(monkeypatch):
     return simulated
 
 
-def delays_ms(link, clock, lengths_ms, seen_after_ms=0.5, site=None):
+def delays_ms(link, clock, lengths_ms, seen_after_ms=0.25, site=None):
     """What late posts add to waits of these lengths, and None for each that is posted at once.
 
     A call that finds the others there is seen to end `seen_after_ms` after it is posted.
@@ -114,10 +115,8 @@ def delays_ms(link, clock, lengths_ms, seen_after_ms=0.5, site=None):
     return found
 
 
-def test_a_steady_wait_is_nearly_always_posted_late_and_never_delayed(link, clock):
-    delays = delays_ms(link, clock, [40] * 200)
-    assert set(delays) == {None, 0}
-    assert delays.count(None) <= 10
+def test_a_steady_wait_that_is_known_is_always_posted_late_and_never_delayed(link, clock):
+    assert delays_ms(link, clock, [40] * 200) == [None] * 4 + [0] * 196
 
 
 def test_a_long_first_run_does_not_become_the_forecast(link, clock):
@@ -131,7 +130,7 @@ def test_a_wait_that_shrinks_is_delayed_only_twice(link, clock):
 
 
 def test_where_a_late_call_cannot_be_told_from_a_timely_one_the_delay_stays_bounded(link, clock):
-    delays = delays_ms(link, clock, [40] * 20 + [30] * 400, seen_after_ms=1)
+    delays = delays_ms(link, clock, [40] * 20 + [30] * 400, seen_after_ms=0.75)
     assert max(filter(None, delays[60:])) < 1
 
 
@@ -150,6 +149,21 @@ def test_the_turns_that_a_task_took_at_its_end_are_not_learned_as_the_wait(link,
     clock.now_ns += 47 * MS
     wait.leave()
     assert site.longest_ns == pytest.approx(learned_ms * MS, abs=MS / 10)
+
+
+@pytest.mark.parametrize("length_ms", [8, 12, 20, 45])
+def test_a_first_run_that_was_learned_too_short_does_not_make_a_steady_wait_erratic(link, page, clock, length_ms):
+    site, cut_short = Site(), 0
+    for _ in range(12):
+        wait = arrived(link, site, late=False)
+        page.revoke(page.fields.word)
+        if length_ms * MS > page.open_bubble().forecast_ns + page.fields.transfer_ns + MIN_OVERDUE_NS:
+            page.lend(page.epoch, time.monotonic_ns() + 60_000 * MS)  # as the agent would
+            cut_short += 1
+        clock.now_ns += length_ms * MS
+        wait.leave()
+        assert not wait.wants_notices()
+    assert cut_short <= 1
 
 
 def test_notices_are_wanted_once_a_wait_has_twice_ended_early(link):

@@ -53,7 +53,7 @@ class Lender:
         self._watchman: threading.Thread | None = None
         self._check_at_ns = self._report_at_ns = self._users = 0
         self._host_is_in_a_lent_iteration = True
-        self._runs_ahead = False
+        self._runs_ahead = self._spins = False
 
     def acquire(self) -> None:
         self._users += 1
@@ -127,7 +127,9 @@ class Lender:
             fields = link.page.fields
             would_take_turns = fields.heirs and self._host_is_in_a_lent_iteration and not fields.shares_mps
             stop = wait.plan_late_post(self._draw_stop) if exchange.may_post_late and would_take_turns else None
-            self.when_reached(partial(self._arrive, wait, link), spin=stop is not None)
+            # A sleeping thread sees a wait's ends late and unevenly, which late posts would have to allow for.
+            self._spins = bool(would_take_turns)
+            self.when_reached(partial(self._arrive, wait, link), spin=self._spins)
             if stop:
                 stop.queue()
         except Exception as error:
@@ -141,7 +143,7 @@ class Lender:
         wait, self._wait = self._wait, None
         try:
             if wait is not None:
-                self.when_reached(wait.leave) if wait.on_stream else wait.leave()
+                self.when_reached(wait.leave, spin=self._spins) if wait.on_stream else wait.leave()
         except Exception as error:
             self.fail(error)
 

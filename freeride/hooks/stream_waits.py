@@ -15,14 +15,16 @@ from freeride.hooks.waits import RENEW_AHEAD_NS, STALL_NS, Track, Wait
 NOTICES_MISSED = 4
 
 WORTH_POSTING_LATE_NS = 2_000_000
-# A late call is posted this long before its forecast end. One that is too late is seen to end about 0.5 ms after it is
+# A late call is posted this long before its forecast end. One that is too late is seen to end about 0.25 ms after it is
 # posted, whenever the others came. So it then ends ahead of its forecast, and the forecast cannot lock itself in.
-POST_AHEAD_NS = 800_000
+POST_AHEAD_NS = 500_000
 AHEAD_OF_FORECAST_NS = 150_000
 POSTING_NS = 150_000  # until its kernel starts
 # Only a call that is posted at once shows for certain how long the wait is.
 FIRST_PROMPT_POSTS = 4
+# After this many late ones, a probe goes this much sooner. A prompt post would cost half of its bubble.
 MOST_LATE_POSTS_IN_A_ROW = 32
+PROBE_AHEAD_NS = 2_000_000
 EARLY_NS = 1_500_000
 # In turns with a spinning kernel, a task's last work may have to wait this long for the GPU.
 TIME_SLICE_NS = 2_000_000
@@ -50,7 +52,7 @@ class StreamWait(Wait):
 
     on_stream = True
     _ready_ns = _post_by_ns = 0
-    _has_cut_a_lease_short = False
+    _has_cut_a_lease_short = _is_a_probe = False
     _stop: Stop | None = None  # if the call is posted late
 
     def __init__(self, track: Track, link: Link, site: Site, exchange: Exchange) -> None:
@@ -93,11 +95,16 @@ class StreamWait(Wait):
         length_ns = max(0, self._end_for(due_ns) - self.start_ns)
         if not (self._is_heard() or self._can_do_without_notices()):
             # A lease that the wait's end cuts short would cost a time slice, so only a rare long run gets one.
-            self._offer(length_ns, 0, max(0, self._site.longest_ns * 5 // 4 - length_ns) + transfer_ns)
+            self._offer(length_ns, 0, max(0, self._rarely_passed_ns() - length_ns) + transfer_ns)
         elif is_erratic and not promised_ns:
             self._offer(length_ns, max(length_ns - RENEW_AHEAD_NS, 1))
         else:
             self._offer(length_ns, 0, max(0, due_ns - self.start_ns - length_ns) + transfer_ns)
+
+    def _rarely_passed_ns(self) -> int:
+        """The longest run may have been learned too short. Two such would make a steady wait look erratic."""
+        longest_ns = self._site.longest_ns
+        return max(longest_ns * 5 // 4, longest_ns + CUT_SHORT_DELAY_NS)
 
     def _is_heard(self) -> bool:
         return self._exchange.due_ns is not None and self._site.trust_in_notices > 0
@@ -114,7 +121,7 @@ class StreamWait(Wait):
         due_ns = min(due_ns, self.start_ns + LONGEST_DELAY_NS)
         if not self._is_held():
             return due_ns - TIME_SLICE_NS * self._takes_turns()
-        self._post_by_ns = due_ns - POST_AHEAD_NS
+        self._post_by_ns = due_ns - POST_AHEAD_NS - PROBE_AHEAD_NS * self._is_a_probe
         return self._post_by_ns + POSTING_NS
 
     def hear(self) -> None:
@@ -160,15 +167,16 @@ class StreamWait(Wait):
         site.earliness = min(site.earliness, WINDOW) + WINDOW if is_early else max(0, site.earliness - 1)
         # A notice gives the wait's true length. With none, calls go at once until the forecast has come down.
         is_ahead = ahead_ns > AHEAD_OF_FORECAST_NS and not self._ready_ns
-        site.is_in_doubt, site.was_ahead = is_ahead and (site.was_ahead or not self._stop), is_ahead
-        site.late_posts = site.late_posts + 1 if self._stop and not self._ready_ns else 0
+        may_be_too_late = self._stop is not None and not self._is_a_probe
+        site.is_in_doubt, site.was_ahead = is_ahead and (site.was_ahead or not may_be_too_late), is_ahead
+        site.late_posts = site.late_posts + 1 if may_be_too_late and not self._ready_ns else 0
 
     def plan_late_post(self, draw_stop: Callable[[], Stop | None]) -> Stop | None:
         """Before arrive(). The stop must be queued in front of the call."""
         site = self._site
-        is_known = site.runs >= FIRST_PROMPT_POSTS and site.late_posts < MOST_LATE_POSTS_IN_A_ROW
-        if self.is_only_timed or not is_known or site.is_in_doubt:
+        if self.is_only_timed or site.runs < FIRST_PROMPT_POSTS or site.is_in_doubt:
             return None
+        self._is_a_probe = site.late_posts >= MOST_LATE_POSTS_IN_A_ROW
         if (forecast := site.forecast(0, 0)).length_ns >= WORTH_POSTING_LATE_NS:
             # An erratic wait often ends before its forecast, and only a notice would say so.
             self._stop = draw_stop() if self._is_heard() or not forecast.is_erratic else None
