@@ -20,7 +20,7 @@ import mps
 from freeride.bus import devices
 from freeride.demo.processes import Child
 from freeride.errors import FreeRideError
-from freeride.hooks.latch import GpuLatch
+from freeride.hooks.latch import GpuLatch, call_driver
 
 EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
 LAUNCHES, REPEATS, TASKS = 500, 9, 4
@@ -29,19 +29,14 @@ LONGEST_HOLD_NS = 3 * 10**9
 
 def serve() -> None:
     """Each order queues empty kernels behind a stop. The reply to `open` is the µs that each then took."""
-    driver, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
-
-    def call(name: str, *arguments: object) -> None:
-        if result := getattr(driver, name)(*arguments):
-            raise FreeRideError(f"{name} gave CUDA error {result}")
-
-    call("cuInit", 0)
+    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    call_driver("cuInit", 0)
     latch = GpuLatch(0)
-    call("cuModuleLoadData", ctypes.byref(module), EMPTY_KERNEL)
-    call("cuModuleGetFunction", ctypes.byref(kernel), module, b"empty")
+    call_driver("cuModuleLoadData", ctypes.byref(module), EMPTY_KERNEL)
+    call_driver("cuModuleGetFunction", ctypes.byref(kernel), module, b"empty")
     launch = "cuLaunchKernel", kernel, 1, 1, 1, 32, 1, 1, 0, None, None, None
-    call(*launch)
-    call("cuCtxSynchronize")
+    call_driver(*launch)
+    call_driver("cuCtxSynchronize")
     try:
         for order in sys.stdin:
             start_ns = time.monotonic_ns()
@@ -50,13 +45,13 @@ def serve() -> None:
                 stop.open_at(start_ns + LONGEST_HOLD_NS)
                 stop.queue()
                 for _ in range(LAUNCHES):
-                    call(*launch)
+                    call_driver(*launch)
             else:
                 stop.open_at(0)
-                call("cuCtxSynchronize")
+                call_driver("cuCtxSynchronize")
             print((time.monotonic_ns() - start_ns) / LAUNCHES / 1000, flush=True)
     finally:
-        driver.cuCtxSynchronize()  # an MPS client must not end with work in flight
+        call_driver("cuCtxSynchronize")  # an MPS client must not end with work in flight
 
 
 def _order(child: Child, order: str) -> float:

@@ -81,6 +81,9 @@ class GpuQueue:
         spares = self._spare_events[spin]
         event = spares.pop() if spares else self._cuda.Event(blocking=not spin)
         event.record(stream)
+        self._enqueue(action, event, spares)
+
+    def _enqueue(self, action: Callable[[], object], event: Any = None, spares: Any = None) -> None:
         self._queued += 1
         self._pending.put((event, spares, action))
 
@@ -89,8 +92,7 @@ class GpuQueue:
         if not self._has_asked_for_a_latch:
             # Not in the trainer's thread: pinning memory might wait for a transfer that it has yet to answer.
             self._has_asked_for_a_latch = True
-            self._queued += 1
-            self._pending.put((None, [], self._make_latch))
+            self._enqueue(self._make_latch)
         if self._latch is None or self._cuda.current_device() != self.index:
             return None
         return self._latch.draw(self.current_stream().cuda_stream)
@@ -104,8 +106,7 @@ class GpuQueue:
         if self._queued == self._finished:
             action()
         else:
-            self._queued += 1
-            self._pending.put((None, [], action))
+            self._enqueue(action)
 
     def is_idle(self) -> bool:
         """Any thread. Whether the trainer's stream has run dry."""

@@ -2,6 +2,7 @@
 
 import abc
 import ctypes
+import functools
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import NamedTuple
 
@@ -9,6 +10,16 @@ from freeride.bus import native
 
 _PORTABLE_AND_MAPPED = 3
 _AT_LEAST = 0
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def call_driver(name: str, *arguments: object) -> None:
+    if result := getattr(_driver(), name)(*arguments):
+        raise OSError(f"{name} gave CUDA error {result}")
 
 
 class Latch(abc.ABC):
@@ -56,19 +67,15 @@ class Stop(NamedTuple):
 class GpuLatch(Latch):
     def __init__(self, gpu_index: int) -> None:
         super().__init__()
-        self._driver, context, on_device = ctypes.CDLL("libcuda.so.1"), c_void_p(), c_uint64()
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu_index)
-        self._call("cuCtxSetCurrent", context)
-        self._call("cuMemHostRegister_v2", c_void_p(self._address), c_uint64(native.LATCH_BYTES), _PORTABLE_AND_MAPPED)
-        self._call("cuMemHostGetDevicePointer_v2", ctypes.byref(on_device), c_void_p(self._address), 0)
+        context, on_device = c_void_p(), c_uint64()
+        call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu_index)
+        call_driver("cuCtxSetCurrent", context)
+        call_driver("cuMemHostRegister_v2", c_void_p(self._address), c_uint64(native.LATCH_BYTES), _PORTABLE_AND_MAPPED)
+        call_driver("cuMemHostGetDevicePointer_v2", ctypes.byref(on_device), c_void_p(self._address), 0)
         self._reached = c_uint64(on_device.value + native.LatchFields.reached.offset)
         self._opened = c_uint64(on_device.value + native.LatchFields.opened.offset)
 
-    def _call(self, name: str, *arguments: object) -> None:
-        if result := getattr(self._driver, name)(*arguments):
-            raise OSError(f"{name} gave CUDA error {result}")
-
     def queue(self, number: int) -> None:
         # In this order: a wait with no write before it would be one that the timer does not know of.
-        self._call("cuStreamWriteValue32_v2", c_void_p(self._stream), self._reached, c_uint32(number), 0)
-        self._call("cuStreamWaitValue32_v2", c_void_p(self._stream), self._opened, c_uint32(number), _AT_LEAST)
+        call_driver("cuStreamWriteValue32_v2", c_void_p(self._stream), self._reached, c_uint32(number), 0)
+        call_driver("cuStreamWaitValue32_v2", c_void_p(self._stream), self._opened, c_uint32(number), _AT_LEAST)
