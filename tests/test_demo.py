@@ -14,8 +14,20 @@ import pytest
 from freeride.demo.processes import Child
 from tests.helpers import ROOT, eventually, is_gone, write
 
+WITH_THE_FEWEST_PAIRS = """
+import runpy, sys
+from freeride.demo import show
+show.COMPARE_S["cpu"] = 1
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
 
-def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+
+@pytest.mark.parametrize(
+    "python_arguments",
+    [["-c", WITH_THE_FEWEST_PAIRS], pytest.param([], marks=pytest.mark.slow)],
+    ids=["short", "whole"],
+)
+def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path, python_arguments):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]  # by way of the sdist
     subprocess.run(build, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("freeride_gpu-*-py3-none-linux_*.whl")
@@ -28,7 +40,8 @@ def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     assert where.decode().startswith(str(site))
 
     Path("star.csv").write_text("from,to\n" + "".join(f"leaf{number},hub\n" for number in range(50)))
-    demo = [sys.executable, site / "bin/freeride", "demo", "--backend", "cpu", "--graph", "star.csv", "--json"]
+    command = [sys.executable, *python_arguments, site / "bin/freeride"]
+    demo = [*command, "demo", "--backend", "cpu", "--graph", "star.csv", "--json"]
     report = json.loads(subprocess.check_output(demo, env=environment))
     assert report["losses_identical"] is True
     assert report["slowdown_low"] <= report["slowdown"] <= report["slowdown_high"]
