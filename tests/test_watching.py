@@ -42,15 +42,21 @@ def samples(text, name):
 def start_on_a_terminal(command):
     terminal, its_end = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200", "LINES": "40"}
-    process = subprocess.Popen(command, env=environment, preexec_fn=lambda: os.login_tty(its_end), close_fds=True)
+
+    def log_in():
+        os.login_tty(its_end)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job hands it down ignored
+
+    process = subprocess.Popen(command, env=environment, preexec_fn=log_in, close_fds=True)
     os.close(its_end)
     return process, terminal
 
 
 def read_until(terminal, text):
-    seen = b""
+    seen, deadline_s = b"", time.monotonic() + 60
     while text.encode() not in seen:
-        assert select.select([terminal], [], [], 60)[0], seen
+        left_s = deadline_s - time.monotonic()
+        assert left_s > 0 and select.select([terminal], [], [], left_s)[0], seen[-2000:]
         seen += os.read(terminal, 65536)
     return seen.decode(errors="replace")
 
