@@ -18,7 +18,7 @@ from freeride.cluster.view import Cluster
 from freeride.errors import FreeRideError, NoAgent
 from freeride.store import logs, sharded
 from freeride.store.queue import Store, is_sharded, require_room
-from freeride.store.records import FINAL_STATES, Memory, Request, State
+from freeride.store.records import FINAL_STATES, Memory, Request, State, describe_unreadable
 from freeride.units import parse_duration_s, parse_size_bytes
 from freeride.worker import targets
 
@@ -173,9 +173,11 @@ class Client:
                 listing += [task for task in tasks if task.get("shard_of") == task_id]
         return listing
 
-    def _stored_tasks(self, task_id: str | None) -> list[TaskStatus]:
+    def _stored_status(self, task_id: str | None) -> dict[str, Any]:
         with self._store() as store:
-            return [record.describe() for record in store.listing(task_id)]
+            records, problems = store.listing(task_id)
+        tasks = self._with_wholes([record.describe() for record in records], task_id)
+        return {"tasks": tasks, "unreadable": describe_unreadable(problems), "devices": []}
 
     def _ask(self, request: messages.Request, timeout_s: float = control.ANSWER_TIMEOUT_S) -> Any:
         return self._cluster.answer(request) if self._cluster else control.ask(self._paths, request, timeout_s)

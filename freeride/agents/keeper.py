@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import random
@@ -20,6 +21,7 @@ from freeride.store.records import ENDED_TASKS_KEPT, Needs, Record, State
 RECENT_CHANGE_NS = 3_000_000_000
 LIST_AT_LEAST_EVERY_S = 60
 ALL_LOOKED_AT_UP_TO = 64  # tasks that run on other nodes
+REREAD_IN_A_SCAN = 64
 
 Result = TypeVar("Result")
 log = logging.getLogger("freeride")
@@ -33,7 +35,9 @@ class Keeper:
         self._held: set[str] = set()
         self._open: set[str] = set()
         self._elsewhere: set[str] = set()
-        self._unreadable: set[str] = set()
+        self._unreadable: dict[str, str] = {}  # what is wrong with each
+        # Records that others wait for, or that could not be read. No index shows that one was damaged or mended.
+        self._to_reread: dict[str, None] = {}
         self._stamp_ns = 0
         self._listed_s = 0.0
 
@@ -51,6 +55,7 @@ class Keeper:
             self._recover(task_id)
         changed = cancelled | self._look_for_the_dead(elsewhere) | (elsewhere ^ self._elsewhere)
         self._elsewhere = elsewhere
+        changed |= self._next_to_reread()
         stamp_ns, now_s = store.entry("open").stat().st_mtime_ns, time.monotonic()
         is_fresh = stamp_ns != self._stamp_ns or abs(time.time_ns() - stamp_ns) < RECENT_CHANGE_NS
         if is_fresh or now_s > self._listed_s + LIST_AT_LEAST_EVERY_S:
@@ -63,6 +68,12 @@ class Keeper:
                 ) and record.state is not State.QUEUED:  # the index may have been cut short
                     self._recover(task_id)
         return self.load(changed), cancelled & self._held
+
+    def _next_to_reread(self) -> set[str]:
+        task_ids = list(itertools.islice(self._to_reread, REREAD_IN_A_SCAN))
+        for task_id in task_ids:
+            self._to_reread[task_id] = self._to_reread.pop(task_id)  # to the back
+        return set(task_ids)
 
     def cancelled_here(self, task_ids: list[str]) -> list[str]:
         return [each for each in self._held.intersection(task_ids) if self.store.entry("cancel", each).exists()]
@@ -86,24 +97,41 @@ class Keeper:
         return False
 
     def _read(self, task_id: str) -> Record | None:
+        was_unreadable = self._unreadable.pop(task_id, None) is not None
         try:
-            return self.store.read(task_id)
+            record = self.store.read(task_id)
         except UnknownTask:  # its folder was removed by hand
             for index in ("open", "running", "cancel"):
                 self.store.entry(index, task_id).unlink(missing_ok=True)
+            self._open.discard(task_id)
+            self._to_reread.pop(task_id, None)
+            return None
         except FreeRideError as error:
-            if task_id not in self._unreadable:
-                self._unreadable.add(task_id)
+            if not was_unreadable:
                 log.warning("passing over a task: %s", error)
-        return None
+            self._unreadable[task_id] = str(error)
+            self._to_reread[task_id] = None
+            return None
+        if record.has_ended:
+            self._to_reread.pop(task_id, None)
+        return record
 
     def load(self, task_ids: Iterable[str]) -> Loaded:
-        records = {each: record for each in sorted(set(task_ids) - self._held) if (record := self._read(each))}
-        earlier = {each for record in records.values() if not record.has_ended for each in record.request.after}
-        records |= {each: record for each in earlier - records.keys() - self._held if (record := self._read(each))}
-        for record in records.values():
-            (self._open.discard if record.has_ended else self._open.add)(record.id)
-        return Loaded([(record, self._needs(record)) for record in records.values()])
+        found = {each: self._read(each) for each in sorted(set(task_ids) - self._held)}
+        earlier = {
+            each for record in found.values() if record and not record.has_ended for each in record.prerequisites
+        }
+        found |= {each: self._read(each) for each in earlier - found.keys() - self._held}
+        records = [record for record in found.values() if record]
+        for record in records:
+            if record.has_ended:
+                self._open.discard(record.id)
+            else:
+                self._open.add(record.id)
+                if record.id in earlier:
+                    self._to_reread[record.id] = None
+        lost = {each: self._unreadable.get(each) for each, record in found.items() if record is None}
+        return Loaded([(record, self._needs(record)) for record in records], lost)
 
     def _needs(self, record: Record) -> Needs:
         is_known = record.has_ended or record.measured.memory_bytes
@@ -111,7 +139,11 @@ class Keeper:
 
     def begin(self, task_id: str, device: str, gated: bool) -> Claim | Record:
         """The record as it stands, if the task is not there to be begun."""
-        claim = self.store.claim(task_id)
+        try:
+            claim = self.store.claim(task_id)
+        except FreeRideError:
+            self._to_reread[task_id] = None
+            raise
         if claim is None:
             self._elsewhere.add(task_id)
             return self.store.read(task_id)
@@ -132,9 +164,10 @@ class Keeper:
         self._held.discard(record.id)
         if record.has_ended:
             self._open.discard(record.id)
+            self._to_reread.pop(record.id, None)
 
     def abandon(self, task_id: str, reason: str) -> Loaded:
-        if claim := self.store.claim(task_id, patience_s=1.0):
+        if self._read(task_id) and (claim := self.store.claim(task_id, patience_s=1.0)):
             with claim:
                 if claim.record.state is State.QUEUED:
                     claim.save(claim.record.moved_to(State.FAILED, reason=reason))

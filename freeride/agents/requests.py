@@ -14,7 +14,7 @@ from freeride.bus.iterations import MOST_LENT_PPM, PPM
 from freeride.bus.offers import Capacity, Offer
 from freeride.bus.switch import Switch
 from freeride.store.queue import require_room
-from freeride.store.records import Needs
+from freeride.store.records import Needs, describe_unreadable
 
 MAX_WAIT_MS = 5000
 
@@ -45,6 +45,7 @@ async def answer(node: Node, request: messages.Request) -> Any:
                     "schema_version": messages.SCHEMA_VERSION,
                     "paused": node.scheduler.switch is not Switch.ON,
                     "tasks": _describe_tasks(node, tasks),
+                    "unreadable": describe_unreadable(node.scheduler.unreadable if wanted is None else {}),
                     "devices": [_describe_device(node, device) for device in node.scheduler.devices.values()],
                 }
             case messages.Wait(task_ids, timeout_ms):

@@ -3,11 +3,22 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
+
+import msgspec
 
 from freeride.errors import FreeRideError
+
+
+class Damaged(FreeRideError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged ({cause}): mend it or remove it")
+
+
+class _Versioned(msgspec.Struct):
+    format_version: Annotated[int, msgspec.Meta(ge=1)]
 
 
 def sync_directory(directory: Path) -> None:
@@ -40,11 +51,17 @@ def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
+    return read_checked(path, {version: dict[str, Any]})  # type: ignore[no-any-return]
+
+
+def read_checked(path: Path, type_by_version: Mapping[int, Any]) -> Any:
+    """The file as the type that its version has. Every field is checked against that type's annotations."""
     try:
-        fields: dict[str, Any] = json.loads(path.read_bytes())
-        found = fields.pop("format_version")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FreeRideError(f"{path} is damaged: remove it") from error
-    if found != version:
-        raise FreeRideError(f"{path} has format {found}, from a newer FreeRide: upgrade to read it")
-    return fields
+        fields = json.loads(path.read_bytes())  # unlike msgspec, it takes names that were not UTF-8
+        version = msgspec.convert(fields, _Versioned).format_version
+        if version > max(type_by_version):
+            raise FreeRideError(f"{path} has format {version}, from a newer FreeRide: upgrade to read it")
+        del fields["format_version"]
+        return msgspec.convert(fields, type_by_version[version])
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise Damaged(path, error) from error

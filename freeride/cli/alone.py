@@ -13,8 +13,8 @@ from freeride.bus import devices, task_environment
 from freeride.client import Client
 from freeride.errors import FreeRideError
 from freeride.store import runs
-from freeride.store.queue import Claim
-from freeride.store.records import State
+from freeride.store.queue import Claim, UnknownTask
+from freeride.store.records import State, why_it_cannot_start
 from freeride.worker import checkpoints
 from freeride.worker.pacing import Pacer, StepPrinter
 from freeride.worker.runner import run_task
@@ -52,7 +52,11 @@ def _resume(task_id: str, backend: str, client: Client) -> None:
     with client._store() as store:
         if store.read(task_id).state is State.DONE:
             return
-        for earlier in map(store.read, store.read(task_id).request.after):
+        for earlier_id in store.read(task_id).prerequisites:
+            try:
+                earlier = store.read(earlier_id)
+            except UnknownTask:
+                raise FreeRideError(f"task {task_id} cannot start: {why_it_cannot_start(earlier_id, None)}") from None
             if earlier.state is not State.DONE:
                 raise FreeRideError(f"task {task_id} runs after task {earlier.id}, which is {earlier.state}")
         with store.reopen(task_id, task_environment.inheritable(os.environ)) as claim:

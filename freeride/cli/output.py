@@ -48,6 +48,11 @@ def _device_row(device: dict[str, Any]) -> list[object]:
     ]
 
 
+def _task_row(task: dict[str, Any]) -> list[object]:
+    steps = format_steps(task["steps"], task["total"])
+    return [task["id"], task["name"], task["state"], task["device"], steps, task["reason"] or ""]
+
+
 def print_status(status: dict[str, Any]) -> None:
     if status.get("paused"):
         print("Paused. `freeride resume` goes on.\n")
@@ -55,16 +60,10 @@ def print_status(status: dict[str, Any]) -> None:
         header = ["DEVICE", "TRAINER", "BUBBLES", "BUBBLE TIME", "ROOM", "SLOWDOWN", "NOTE"]
         print_table(header, map(_device_row, status["devices"]))
         print()
-    if not status["tasks"]:
+    unreadable = status.get("unreadable", [])
+    if status["tasks"]:
+        print_table(["TASK", "NAME", "STATE", "DEVICE", "STEPS", "REASON"], map(_task_row, status["tasks"]))
+    elif not unreadable:
         print("No tasks. Add one with `freeride submit`.")
-        return
-    print_table(
-        ["TASK", "NAME", "STATE", "DEVICE", "STEPS", "REASON"],
-        (
-            [
-                *(task["id"], task["name"], task["state"], task["device"]),
-                *(format_steps(task["steps"], task["total"]), task["reason"] or ""),
-            ]
-            for task in status["tasks"]
-        ),
-    )
+    for entry in unreadable:
+        print(plain(f"Task {entry['id']} is set aside: {entry['reason']}"))

@@ -123,8 +123,9 @@ def status(
     try:
         show(client.status(task_id))
     except NoAgent:
-        if tasks := client._stored_tasks(task_id):
-            show({"tasks": client._with_wholes(tasks, task_id), "devices": []})
+        stored = client._stored_status(task_id)
+        if stored["tasks"] or stored["unreadable"]:
+            show(stored)
         raise
 
 

@@ -12,7 +12,7 @@ from freeride.cluster.hub import Overview
 from freeride.cluster.line import Line
 from freeride.errors import FreeRideError, NoAgent
 from freeride.store.queue import Store, require_room
-from freeride.store.records import Record, State
+from freeride.store.records import Record, State, describe_unreadable
 
 LOOK_EVERY_S = 0.25
 _NO_AGENT = "no agent is in the cluster: start one with `freeride agents --address HOST:PORT`"
@@ -51,8 +51,9 @@ class Cluster:
                         time.sleep(min(timeout_ms / 1000, LOOK_EVERY_S))
                     return [record.describe() for record in records]
                 case messages.Status(task_id):
-                    records = [store.read(task_id)] if task_id else store.listing(None)
-                    return _status(self._overview(), records, store.listed("open"))
+                    records, problems = ([store.read(task_id)], {}) if task_id else store.listing(None)
+                    status = _status(self._overview(), records, store.listed("open"))
+                    return status | {"unreadable": describe_unreadable(problems)}
         return None
 
     def _overview(self) -> Overview:

@@ -20,25 +20,44 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TypeVar
+from typing import Annotated, Any, BinaryIO, Literal
+
+import msgspec
 
 from freeride.bus import durable, leftovers
 from freeride.bus.paths import make_private, require_private
 from freeride.errors import FreeRideError
-from freeride.store.records import ENDED_TASKS_KEPT, FORMAT_VERSION, Needs, Record, Request, Shard, State
+from freeride.store.records import (
+    ENDED_TASKS_KEPT,
+    FORMAT_VERSION,
+    ID_DIGITS,
+    Needs,
+    Record,
+    Request,
+    Shard,
+    State,
+    TaskId,
+)
 
 MAX_UNFINISHED_TASKS = 20_000
 # An agent that looks a task over holds its lock for an instant, and one that has ended it until that is stored.
 CLAIM_PATIENCE_S = 3.0
 CHECKPOINT_FOLDER = "checkpoint"
 
-Parsed = TypeVar("Parsed")
 Index = Literal["open", "running", "cancel", "keys", "needs"]
-_ID = re.compile(r"t[0-9a-f]{14}")
+_ID = re.compile("t" + ID_DIGITS)
 _WHOLE_PREFIX = "s"
-_WHOLE_ID = re.compile(_WHOLE_PREFIX + r"[0-9a-f]{14}")
+_WHOLE_ID = re.compile(_WHOLE_PREFIX + ID_DIGITS)
+
+
+class _Environment(msgspec.Struct):
+    variables: dict[str, str]
+
+
+class _Shards(msgspec.Struct):
+    ids: Annotated[list[TaskId], msgspec.Meta(min_length=1)]
 
 
 class UnknownTask(FreeRideError):
@@ -102,31 +121,48 @@ class Store:
         return sorted(_ids_in(self.root / "tasks"))[-count:]
 
     def read(self, task_id: str) -> Record:
-        return self._parse(task_id, "task.json", Record.from_json)
+        path = self.directory(task_id) / "task.json"
+        try:
+            record = Record.from_json(self._read_file(path, dict[str, Any]))
+        except msgspec.ValidationError as error:
+            raise durable.Damaged(path, error) from error
+        if record.id != task_id:
+            raise durable.Damaged(path, "it holds another task's id")
+        return record
 
     def parts(self, task_id: str) -> list[str]:
         """The ids of its shards, or else its own."""
         if not is_sharded(task_id):
             return [task_id]
-        return self._parse(task_id, "shards.json", lambda fields: list(fields["ids"]))
+        return list(self._read_file(self.directory(task_id) / "shards.json", _Shards).ids)
 
-    def listing(self, task_id: str | None) -> list[Record]:
-        """That task's, or else all that are unfinished or new, oldest first. Any that cannot be read is left out."""
-        records = []
+    def environment(self, task_id: str) -> dict[str, str]:
+        path = self.directory(task_id) / "environment"
+        return dict(durable.read_checked(path, {FORMAT_VERSION: _Environment}).variables)
+
+    def listing(self, task_id: str | None) -> tuple[list[Record], dict[str, str]]:
+        """That task's records, or else all that are unfinished or new, oldest first.
+
+        With them comes what is wrong with each record that cannot be read, by its id.
+        """
+        records, problems = [], {}
         for each in self.parts(task_id) if task_id else self.listed("open").union(self.newest_ids(ENDED_TASKS_KEPT)):
-            with contextlib.suppress(FreeRideError):
+            try:
                 records.append(self.read(each))
-        return sorted(records, key=lambda record: record.submitted_ns)
+            except UnknownTask:
+                continue
+            except FreeRideError as error:
+                problems[each] = str(error)
+        return sorted(records, key=lambda record: record.submitted_ns), problems
 
-    def _parse(self, task_id: str, name: str, parse: Callable[[dict[str, Any]], Parsed]) -> Parsed:
-        path = self.directory(task_id) / name
+    def _read_file(self, path: Path, kind: Any) -> Any:
         try:
             require_private(self.root / "tasks")
-            return parse(durable.read_json(path, FORMAT_VERSION))
+            return durable.read_checked(path, {FORMAT_VERSION: kind})
         except FileNotFoundError:
-            raise UnknownTask(task_id) from None
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise FreeRideError(f"{path} is damaged: remove it") from error
+            raise UnknownTask(path.parent.name) from None
+        except (IsADirectoryError, NotADirectoryError, PermissionError) as error:  # the disk itself is sound
+            raise durable.Damaged(path, error.strerror) from error
 
     def id_for_key(self, key: str) -> str | None:
         try:
@@ -235,8 +271,9 @@ class Store:
         return claim
 
     def remembered_needs(self, request: Request) -> Needs:
-        with contextlib.suppress(OSError, FreeRideError, KeyError, TypeError, ValueError):
-            return Needs.from_json(durable.read_json(self.entry("needs", request.signature), FORMAT_VERSION))
+        with contextlib.suppress(OSError, FreeRideError):
+            needs: Needs = durable.read_checked(self.entry("needs", request.signature), {FORMAT_VERSION: Needs})
+            return needs
         return Needs()
 
     def remember_needs(self, request: Request, needs: Needs) -> None:
@@ -254,7 +291,7 @@ class Claim:
         self.directory = store.directory(record.id)
 
     def environment(self) -> dict[str, str]:
-        return dict(durable.read_json(self.directory / "environment", FORMAT_VERSION)["variables"])
+        return self._store.environment(self.record.id)
 
     def save(self, record: Record) -> None:
         if record.state in (State.STARTING, State.RUNNING):

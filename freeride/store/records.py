@@ -5,10 +5,21 @@ import enum
 import hashlib
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 FORMAT_VERSION = 1
 ENDED_TASKS_KEPT = 1000  # in `status`, and in an agent's memory
+ID_DIGITS = "[0-9a-f]{14}"
+
+# A record is checked against these when it is read. A number outside them could not be sent to a client.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)]
+TaskId = Annotated[str, msgspec.Meta(pattern=rf"^t{ID_DIGITS}\Z")]
+WholeId = Annotated[str, msgspec.Meta(pattern=rf"^s{ID_DIGITS}\Z")]
+# A request's fields that the first records lack. They are stored only when they are set.
+_OPTIONAL_FIELDS = ("shard", "umask")
 
 
 class State(enum.StrEnum):
@@ -36,18 +47,14 @@ class Memory(enum.StrEnum):
     HOST = "host"
 
 
-Sizes = dict[Memory, int]
-
-
-def _sizes(stored: dict[str, int]) -> Sizes:
-    return {Memory(kind): int(size_bytes) for kind, size_bytes in stored.items()}
+Sizes = dict[Memory, Count]
 
 
 @dataclass(frozen=True)
 class Shard:
-    whole_id: str
-    index: int
-    count: int
+    whole_id: WholeId
+    index: Count
+    count: Count
 
     def __str__(self) -> str:
         return f"{self.index}/{self.count}"
@@ -56,17 +63,18 @@ class Shard:
 @dataclass(frozen=True)
 class Request:
     name: str
-    argv: list[str]
+    argv: Annotated[list[str], msgspec.Meta(min_length=1)]
     cwd: str
     iterative: bool
     gate: bool = True
-    priority: int = 0
+    priority: Signed = 0
     device: str | None = None
     memory_bytes: Sizes = field(default_factory=dict)
-    after: list[str] = field(default_factory=list)
-    retries: int | None = None  # None: a few, and only after a crash
+    after: list[TaskId] = field(default_factory=list)
+    retries: Count | None = None  # None: a few, and only after a crash
     time_limit_ns: int | None = None
     shard: Shard | None = None
+    umask: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None  # None: that of whoever runs it
 
     @property
     def whole_id(self) -> str | None:
@@ -83,37 +91,38 @@ class Needs:
     """As measured in an earlier run."""
 
     memory_bytes: Sizes = field(default_factory=dict)
-    step_ns: int = 0
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Needs":
-        return cls(_sizes(fields["memory_bytes"]), int(fields["step_ns"]))
+    step_ns: Count = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     id: str
     request: Request
-    submitted_ns: int  # by the wall clock
+    submitted_ns: Count  # by the wall clock
     state: State = State.QUEUED
     reason: str | None = None  # why it failed, or why its last run was cut short
     node: str | None = None
     device: str | None = None
     gated: bool = False
     run: str | None = None  # marks the processes of the present run
-    attempts: int = 0
-    failures: int = 0
-    overruns: int = 0
-    steps: int = 0
-    total: int | None = None
-    granted_ns: int = 0
-    exit_code: int | None = None
+    attempts: Count = 0
+    failures: Count = 0
+    overruns: Count = 0
+    steps: Count = 0
+    total: Count | None = None
+    granted_ns: Count = 0
+    exit_code: Signed | None = None
     least_bytes: Sizes = field(default_factory=dict)  # what it has shown that it cannot do without
     measured: Needs = field(default_factory=Needs)
 
     @property
     def has_ended(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def prerequisites(self) -> list[str]:
+        """The tasks that must be done before it starts. They all were, if it has ever started."""
+        return [] if self.attempts else self.request.after
 
     def moved_to(self, state: State, **changes: Any) -> "Record":
         if state not in NEXT_STATES[self.state]:
@@ -147,19 +156,25 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        if self.request.shard is None:  # so that a version without shards can still read it
-            del fields["request"]["shard"]
+        for name in _OPTIONAL_FIELDS:
+            if fields["request"][name] is None:
+                del fields["request"][name]
         return fields
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Record":
-        request = fields["request"]
-        if "shard" in request:
-            request = request | {"shard": Shard(**request["shard"])}
-        typed: dict[str, Any] = {
-            "request": Request(**request | {"memory_bytes": _sizes(request["memory_bytes"])}),
-            "state": State(fields["state"]),
-            "least_bytes": _sizes(fields["least_bytes"]),
-            "measured": Needs.from_json(fields["measured"]),
-        }
-        return cls(**fields | typed)
+        record = msgspec.convert(fields, cls)
+        if record.to_json() != fields:  # a default in place of a lost `after` or `state` would run the task
+            raise msgspec.ValidationError("a field is missing or unknown")
+        return record
+
+
+def why_it_cannot_start(earlier_id: str, problem: str | None) -> str:
+    """For a task that was to run after one that is lost. `problem` is None if that one's record is gone."""
+    fate = "was removed" if problem is None else f"cannot be read: {problem}"
+    return f"task {earlier_id}, which it was to run after, {fate}"
+
+
+def describe_unreadable(problems: dict[str, str]) -> list[dict[str, str]]:
+    """The entries in `status` for records that cannot be read."""
+    return [{"id": task_id, "reason": problem} for task_id, problem in sorted(problems.items())]

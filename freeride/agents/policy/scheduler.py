@@ -11,7 +11,7 @@ from freeride.agents.policy.placement import Placement, trainer_obstacle
 from freeride.bus.native import SLOTS
 from freeride.bus.offers import BY_EVICTION, Bid
 from freeride.bus.switch import Switch
-from freeride.store.records import ENDED_TASKS_KEPT, Needs, Record, State
+from freeride.store.records import ENDED_TASKS_KEPT, Needs, Record, State, why_it_cannot_start
 
 RETRY_DELAY_NS = (250_000_000, 60_000_000_000)
 # What making and ending a CUDA context may cost the trainer. No gate holds it, so starts are rationed.
@@ -27,6 +27,8 @@ class Loaded:
     """From the store. What a task waits for is among them, or came earlier."""
 
     tasks: list[tuple[Record, Needs]]
+    # The records that could not be read, and what is wrong with each. None for one that is gone.
+    lost: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class Scheduler:
     def __init__(self, devices: list[Device], max_slowdown: float | None = None) -> None:
         self.devices = {device.id: device for device in devices}
         self.tasks: dict[str, Task] = {}
+        self.unreadable: dict[str, str] = {}  # what is wrong with each record that was set aside
         self.switch = Switch.ON
         self.is_stopping = False
         self._placement = Placement(self.devices)
@@ -118,11 +121,8 @@ class Scheduler:
 
     def handle(self, event: Event) -> list[Command]:
         match event:
-            case Loaded(tasks):
-                changed = [task for record, needs in tasks if (task := self._load(record, needs))]
-                commands = [command for task in changed for command in self._file(task)]
-                self._forget_the_oldest()
-                return commands
+            case Loaded():
+                return self._take_in(event)
             case Observed():
                 return self._observe(event) + self._place()
             case CancelRequested(task_id):
@@ -178,7 +178,32 @@ class Scheduler:
         roomiest = max(with_trainer or candidates, key=lambda device: device.view.room_bytes or 0)
         return self._placement.obstacle(task, roomiest) or "waiting for its turn"
 
+    def _take_in(self, event: Loaded) -> list[Command]:
+        changed = [task for record, needs in event.tasks if (task := self._load(record, needs))]
+        commands = [command for task in changed for command in self._file(task)]
+        for task_id, problem in event.lost.items():
+            self._set_aside(task_id, problem)
+        if event.lost:
+            waiting = [task for task_id in event.lost for task in self._dependents.get(task_id, ())]
+            for task in dict.fromkeys([*changed, *waiting]):
+                lost_id = next(filter(event.lost.__contains__, task.record.prerequisites), None)
+                if lost_id and task.record.state is State.QUEUED:
+                    self._unfile(task)
+                    commands.append(Abandon(task, why_it_cannot_start(lost_id, event.lost[lost_id])))
+        self._forget_the_oldest()
+        return commands
+
+    def _set_aside(self, task_id: str, problem: str | None) -> None:
+        if problem is None:
+            self.unreadable.pop(task_id, None)
+        else:
+            self.unreadable[task_id] = problem
+        if (task := self.tasks.get(task_id)) and task.run is None:
+            self._unfile(task)
+            del self.tasks[task_id]
+
     def _load(self, record: Record, needs: Needs) -> Task | None:
+        self.unreadable.pop(record.id, None)
         task = self.tasks.get(record.id)
         if task is None:
             task = self.tasks[record.id] = Task(record, needs)
@@ -198,7 +223,7 @@ class Scheduler:
             return [command for dependent in dependents for command in self._file(dependent)]
         if task.record.state is not State.QUEUED:
             return []  # it runs elsewhere
-        earlier = [self.tasks[each].record for each in task.record.request.after if each in self.tasks]
+        earlier = [self.tasks[each].record for each in task.record.prerequisites if each in self.tasks]
         if lost := next((each for each in earlier if each.state in (State.FAILED, State.CANCELLED)), None):
             return [Abandon(task, f"task {lost.id}, which it was to run after, is {lost.state}")]
         task.waits_for = {each.id for each in earlier if not each.has_ended} or None
