@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from freeride.cluster.view import Cluster
 from freeride.errors import FreeRideError, NoAgent
 from freeride.store import logs, sharded
 from freeride.store.queue import Store, is_sharded, require_room
-from freeride.store.records import FINAL_STATES, Memory, Request, State, describe_unreadable
+from freeride.store.records import FINAL_STATES, WORKER_ARGUMENTS, Memory, Request, State, describe_unreadable
 from freeride.units import parse_duration_s, parse_size_bytes
 from freeride.worker import targets
 
@@ -70,11 +71,11 @@ class Client:
         sizes = {Memory.GPU: gpu_memory, Memory.HOST: host_memory}
         iterative = not isinstance(task, list | tuple)
         submission.check_command(words, environment)
+        submission.refuse_descriptors([*words, *(env or {}).values()])
         earlier = [part for each in ([after] if isinstance(after, str) else after) for part in self._parts(each)]
         request = Request(
             name=name or Path(words[0]).name[: submission.MAX_NAME_LENGTH],
-            # -P: files in the submitter's directory must not shadow our own imports.
-            argv=[sys.executable, "-P", "-m", "freeride.worker", *words] if iterative else words,
+            argv=[sys.executable, *WORKER_ARGUMENTS, *words] if iterative else words,
             cwd=os.getcwd(),
             iterative=iterative,
             gate=bool(gate),
@@ -84,28 +85,42 @@ class Client:
             after=list(dict.fromkeys(earlier)),
             retries=retries,
             time_limit_ns=None if time_limit is None else int(parse_duration_s(time_limit) * 1e9),
+            umask=submission.present_umask(),
         )
         submission.check_options(request, key, shards)
         with self._store() as store:
-            if key is not None and (first_id := store.id_for_key(key)):
-                return first_id
-            inputs_may_come = False in {store.read(task_id).has_ended for task_id in request.after}
-            if iterative:
-                targets.check(words[0], words[1:], with_files=not inputs_may_come, sharded=shards > 1)
-            else:
-                escapes.refuse(words)
-                if not inputs_may_come and shutil.which(words[0], path=environment.get("PATH")) is None:
-                    raise FreeRideError(f"cannot run {words[0]!r}: no such command, or it is not executable")
-            if shards > 1:
-                require_room(len(store.listed("open")), shards)
-            try:
-                check = messages.Check(request.device, *map(request.memory_bytes.get, (Memory.GPU, Memory.HOST)))
-                self._ask(check, _HINT_TIMEOUT_S)
-            except NoAgent:
-                require_room(len(store.listed("open")))
-                return store.add(request, environment, key, shards)
-            task_id = store.add(request, environment, key, shards)
-        self._tell_the_agent(*self._parts(task_id))
+            task_id = None if key is None else store.id_for_key(key)
+            if task_id is None:
+                task_id = self._add(store, request, environment, key, shards)
+            # A new task is compared too, since another submit with its key may have been quicker.
+            if key is not None and (differences := _differences(store, task_id, request, env or {}, shards)):
+                warnings.warn(
+                    f"task {task_id} has this key already, and differs in its {', '.join(differences)}: "
+                    "nothing new was submitted; use another key for another task",
+                    stacklevel=2,
+                )
+        return task_id
+
+    def _add(self, store: Store, request: Request, environment: dict[str, str], key: str | None, shards: int) -> str:
+        words, search_path = request.words, environment.get("PATH")
+        inputs_may_come = False in {store.read(task_id).has_ended for task_id in request.after}
+        if request.iterative:
+            targets.check(words[0], words[1:], with_files=not inputs_may_come, sharded=shards > 1)
+        else:
+            escapes.refuse(words, search_path)
+            submission.refuse_a_program_from_stdin(words, search_path)
+            if not inputs_may_come and shutil.which(words[0], path=search_path) is None:
+                raise FreeRideError(f"cannot run {words[0]!r}: no such command, or it is not executable")
+        if shards > 1:
+            require_room(len(store.listed("open")), shards)
+        try:
+            check = messages.Check(request.device, *map(request.memory_bytes.get, (Memory.GPU, Memory.HOST)))
+            self._ask(check, _HINT_TIMEOUT_S)
+        except NoAgent:
+            require_room(len(store.listed("open")))
+            return store.add(request, environment, key, shards)
+        task_id = store.add(request, environment, key, shards)
+        self._tell_the_agent(*store.parts(task_id))
         return task_id
 
     def status(self, task_id: str | None = None) -> dict[str, Any]:
@@ -235,6 +250,17 @@ class Client:
             if not has_more:
                 parts = self._after_a_while(list(offsets), _LOOK_EVERY_S)
                 is_last_round = all(part["state"] in FINAL_STATES for part in parts)
+
+
+def _differences(store: Store, task_id: str, request: Request, variables: Mapping[str, str], shards: int) -> list[str]:
+    parts = store.parts(task_id)
+    found = submission.differences(store.read(parts[0]).request, request)
+    if len(parts) != shards:
+        found.append("shards")
+    with contextlib.suppress(FileNotFoundError):  # the variables are erased when a task ends
+        if not variables.items() <= store.environment(parts[0]).items():
+            found.append("variables")
+    return found
 
 
 def _as_one(task_id: str, parts: list[TaskStatus]) -> TaskStatus:

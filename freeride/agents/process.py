@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -139,6 +140,8 @@ class TaskProcess:
             cwd=request.cwd,
             env=environment,
             start_new_session=True,
+            # uvloop takes no `umask` argument.
+            preexec_fn=None if request.umask is None else functools.partial(os.umask, request.umask),
         )
 
     def _environment(self, claim: Claim) -> dict[str, str]:

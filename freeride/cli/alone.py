@@ -87,7 +87,13 @@ def _finish(claim: Claim, backend: str, client: Client) -> None:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES") if backend == "cuda" else "") is not None:
         environment["CUDA_VISIBLE_DEVICES"] = visible
     try:
-        process = subprocess.Popen(request.argv, cwd=request.cwd, env=environment, pass_fds=[claim.lock.fileno()])
+        process = subprocess.Popen(
+            request.argv,
+            cwd=request.cwd,
+            env=environment,
+            pass_fds=[claim.lock.fileno()],
+            umask=-1 if request.umask is None else request.umask,
+        )
     except OSError as error:
         claim.save(claim.record.moved_to(State.FAILED, reason=f"could not start: {error}"))
         return

@@ -1,12 +1,20 @@
 """Commands about side tasks."""
 
 import codecs
+import fcntl
+import itertools
+import os
+import re
+import stat
 import sys
+import termios
+import warnings
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from freeride import submission
 from freeride.bus import control
 from freeride.bus.paths import Paths
 from freeride.cli import output
@@ -19,6 +27,8 @@ TaskId = Annotated[str, typer.Argument(metavar="ID")]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="The head of a Ray cluster. By default FREERIDE_ADDRESS.")
 ]
+# After one of these, a dash is standard output.
+_OUTPUT_OPTION = re.compile(r"-\w*[oO]|--out[\w-]*")
 
 
 class SubmitCommand(TyperCommand):
@@ -65,26 +75,47 @@ def submit(
         if not equals:
             raise FreeRideError(f"--env takes NAME=VALUE, not {assignment!r}")
         variables[variable] = value
-    task_id = Client(address).submit(
-        *([words] if ctx.meta["is_command"] else words),
-        name=name,
-        device=device,
-        priority=priority,
-        gate=not no_gate,
-        env=variables,
-        gpu_memory=gpu_memory,
-        host_memory=host_memory,
-        after=after or (),
-        key=key,
-        retries=retries,
-        time_limit=time_limit,
-        shards=shards,
-    )
+    input_note = _check_standard_input(words)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        task_id = Client(address).submit(
+            *([words] if ctx.meta["is_command"] else words),
+            name=name,
+            device=device,
+            priority=priority,
+            gate=not no_gate,
+            env=variables,
+            gpu_memory=gpu_memory,
+            host_memory=host_memory,
+            after=after or (),
+            key=key,
+            retries=retries,
+            time_limit=time_limit,
+            shards=shards,
+        )
+    for warning in caught:
+        print(output.plain(f"freeride: {warning.message}"), file=sys.stderr)
+    if input_note:
+        print(f"freeride: {input_note}", file=sys.stderr)
     _note_if_no_agent(address)
     if as_json:
         output.print_json({"id": task_id})
     else:
         print(task_id)
+
+
+def _check_standard_input(words: list[str]) -> str | None:
+    """Refuses input that is plainly meant for the task. Returns a warning for input that may be.
+
+    It reads nothing, since a `while read` loop around the command has its own input there.
+    """
+    if sys.stdin is None or stat.S_ISCHR(os.fstat(0).st_mode):  # a terminal, or /dev/null
+        return None
+    unread_bytes = int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder)
+    has_dash = any(word == "-" and not _OUTPUT_OPTION.fullmatch(before) for before, word in itertools.pairwise(words))
+    message = f"standard input does not reach the task: {submission.SAVE_IT}; if the task needs none, add </dev/null"
+    if unread_bytes and has_dash:
+        raise FreeRideError(message)
+    return message if unread_bytes or has_dash else None
 
 
 def _note_if_no_agent(address: str | None) -> None:

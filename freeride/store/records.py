@@ -11,6 +11,8 @@ import msgspec
 
 FORMAT_VERSION = 1
 ENDED_TASKS_KEPT = 1000  # in `status`, and in an agent's memory
+# -P: files in the submitter's directory must not shadow our own imports.
+WORKER_ARGUMENTS = ("-P", "-m", "freeride.worker")
 ID_DIGITS = "[0-9a-f]{14}"
 
 # A record is checked against these when it is read. A number outside them could not be sent to a client.
@@ -75,6 +77,11 @@ class Request:
     time_limit_ns: int | None = None
     shard: Shard | None = None
     umask: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None  # None: that of whoever runs it
+
+    @property
+    def words(self) -> list[str]:
+        """As they were submitted: a function's come after the interpreter and its options."""
+        return self.argv[1 + len(WORKER_ARGUMENTS) :] if self.iterative else self.argv
 
     @property
     def whole_id(self) -> str | None:
