@@ -189,6 +189,14 @@ def test_retries_are_bounded(retries, code, attempts):
     assert (state, node.scheduler.tasks["a"].record.attempts) == (State.FAILED, attempts)
 
 
+def test_a_function_that_exits_with_0_when_it_is_evicted_is_not_done():
+    node = Node()
+    node.submit("a")
+    node.look()
+    node.look(trainer=Trainer.ABSENT)
+    assert node.exits("a", 0) is State.QUEUED
+
+
 def test_only_the_last_ended_tasks_stay_in_memory(monkeypatch):
     monkeypatch.setattr(policy, "ENDED_TASKS_KEPT", 3)
     node = Node()

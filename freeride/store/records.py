@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import hashlib
 import json
+import os
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -174,6 +175,11 @@ class Record:
         if record.to_json() != fields:  # a default in place of a lost `after` or `state` would run the task
             raise msgspec.ValidationError("a field is missing or unknown")
         return record
+
+
+def asks_for_another_start(exit_code: int | None, failure: str | None) -> bool:
+    """A function's process ends so when it has dropped a checkpoint that it could not resume from."""
+    return exit_code == os.EX_TEMPFAIL and (failure or "").startswith("cannot resume")
 
 
 def why_it_cannot_start(earlier_id: str, problem: str | None) -> str:

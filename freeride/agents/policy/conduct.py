@@ -3,7 +3,7 @@
 import dataclasses
 
 from freeride.agents.policy.model import Cause, Haste, Leaving, Task, Usage
-from freeride.store.records import Memory, Needs, Record, State
+from freeride.store.records import Memory, Needs, Record, State, asks_for_another_start
 from freeride.units import format_size
 
 MOST_GPU_OVERRUN_NS = 100_000_000
@@ -80,8 +80,8 @@ def outcome(task: Task, exit_code: int | None, failure: str | None) -> Record:
     record, leaving = dataclasses.replace(progress(task), exit_code=exit_code, run=None), run.leaving
     if leaving and leaving.cause is Cause.CANCEL:
         return record.moved_to(State.CANCELLED, reason=None)
-    # A command may answer SIGTERM by saving its work and exiting with 0.
-    if exit_code == 0 and (leaving is None or record.request.iterative):
+    # A task may answer SIGTERM by exiting with 0. A function that had in fact finished says so at its next start.
+    if exit_code == 0 and leaving is None:
         return record.moved_to(State.DONE, reason=None)
     if leaving and leaving.cause is Cause.TIME_LIMIT:
         return record.moved_to(State.FAILED, reason=leaving.reason)
@@ -92,6 +92,8 @@ def outcome(task: Task, exit_code: int | None, failure: str | None) -> Record:
         return _short_of_memory(task, record, leaving.short_of, run.peak_bytes.get(leaving.short_of, 0))
     if leaving:
         return record.moved_to(State.QUEUED, reason=leaving.reason)
+    if record.request.iterative and asks_for_another_start(exit_code, failure):
+        return record.moved_to(State.QUEUED, reason=failure)
     for kind, refused_bytes in run.usage.refused_bytes.items():
         if refused_bytes:
             return _short_of_memory(task, record, kind, refused_bytes)
