@@ -10,7 +10,7 @@ from freeride.agents.node import Node
 from freeride.agents.policy import conduct, scheduler
 from freeride.agents.policy.model import Device, Task, Trainer
 from freeride.bus import messages, notes
-from freeride.bus.iterations import MOST_LENT_PPM, PPM
+from freeride.bus.iterations import PPM
 from freeride.bus.offers import Capacity, Offer
 from freeride.bus.switch import Switch
 from freeride.store.queue import require_room
@@ -110,10 +110,8 @@ def _describe_device(node: Node, device: Device) -> dict[str, Any]:
         verdict = "no budget: --max-slowdown is off"
     elif not fields.marks_iterations:
         verdict = "no budget: no iterations are marked (see freeride.step)"
-    elif budget.lent_ppm < MOST_LENT_PPM:
-        verdict = f"backed off: {budget.lent_ppm / PPM:.1%} of iterations are lent"
     else:
-        verdict = "no slowdown above the budget found" if estimate else "measuring"
+        verdict = budget.verdict()
     knows_memory = watch is not None and watch.trainer_memory.is_learned
     return notes.read(node.paths, device.id) | {
         "id": device.id,

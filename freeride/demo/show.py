@@ -19,6 +19,7 @@ from freeride.demo.plan import Plan
 from freeride.demo.processes import private_directory, running_agent
 from freeride.demo.side_work import ENDLESS, WARM_STEPS, StepFile, Submitted, Uncontrolled, rmat_edges
 from freeride.errors import FreeRideError
+from freeride.report import accounts
 from freeride.store.records import FINAL_STATES
 from freeride.tasks import kernels
 from freeride.tasks.files import checks
@@ -128,6 +129,9 @@ def summary(report: dict[str, Any]) -> list[str]:
         "Losses": "identical, bit for bit" if report["losses_identical"] else "DIFFERENT",
         "Top ranks": ", ".join(f"{vertex} ({rank:.7f})" for vertex, rank in report["top_ranks"].items()),
     }
+    if accounts.is_too_noisy(report):
+        rows["Slowdown"] = "too noisy to tell: the iterations' times varied too much; try again on an idle machine"
+        rows["Net gain"] = "too noisy to tell, since it depends on the slowdown"
     if report["inside_bubbles"] is not None:
         rows["Inside bubbles"] = f"{report['inside_bubbles']:.1%} of the side task's CPU time"
     return ["", *(f"{label:16}{text}" for label, text in rows.items())]

@@ -12,6 +12,8 @@ NS_PER_HOUR = 3600e9
 Z_95 = 1.96
 # NVML's counter moves in steps, about ten a second.
 LEAST_BASELINE_NS = 3_000_000_000
+# A slowdown is worth showing if its interval reaches no further from it than this, or than half of itself.
+WIDEST_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ def slowdown(devices: Sequence[Counter[str]]) -> dict[str, float | None]:
     mean = sum(totals["extra_ns"] for totals in devices) / alone_ns
     error = Z_95 * sum(math.sqrt(max(0, totals["variance_ns2"])) for totals in devices) / alone_ns * max(1, 1 + mean)
     return {"slowdown": mean, "slowdown_low": mean - error, "slowdown_high": mean + error}
+
+
+def is_too_noisy(account: Mapping[str, Any]) -> bool:
+    """Whether the interval of its slowdown is too wide for that, or a gain that follows from it, to mean anything."""
+    mean: float | None = account["slowdown"]
+    return mean is not None and account["slowdown_high"] - mean > max(WIDEST_MARGIN, mean / 2)
 
 
 def _lost_ns(shared_ns: int, share: float | None) -> float | None:

@@ -78,6 +78,16 @@ class Budget:
             self._lent_ns, self._rested_ns = [], []
             self._judge(list(self._blocks))
 
+    def verdict(self) -> str:
+        """For `status`."""
+        if self.lent_ppm < MOST_LENT_PPM:
+            return f"backed off: {self.lent_ppm / PPM:.1%} of iterations are lent"
+        if self.estimate is None:
+            return "measuring: too few iterations beside a task"
+        if self.estimate.bounds()[1] > self.max_slowdown:
+            return "measuring: too noisy so far to tell if the budget holds"
+        return "no slowdown above the budget found"
+
     def forget_iterations(self) -> None:
         """Another trainer's iterations have another length. The share stays, until they show that it can rise."""
         self._lent_ns, self._rested_ns = [], []
