@@ -16,7 +16,7 @@ from freeride import FreeRideError
 from freeride.bus import durable
 from freeride.demo.side_work import rmat_edges
 from freeride.tasks.language import records
-from freeride.worker import context
+from freeride.worker import saving
 from freeride.worker.pacing import Pacer
 from freeride.worker.runner import run_task
 from tests.helpers import BACKENDS, run_alone, write
@@ -36,7 +36,7 @@ class Interrupting(Pacer):
         self.steps, self._at_step, self._how = 0, at_step, how
 
     def granted_ns(self):
-        return self.steps * context.SAVE_INTERVAL_NS[0] // 3
+        return self.steps * saving.SAVE_INTERVAL_NS[0] // 3
 
     def running_ns(self):
         return 0
@@ -168,6 +168,32 @@ def test_a_lost_output_starts_over_and_other_items_are_refused():
     assert Path("out.txt").read_text().split() == list("abcdef")
 
 
+def test_tensors_inside_a_dict_are_refilled_so_that_an_optimizer_keeps_them():
+    source = """
+        import freeride, torch
+
+        @freeride.task
+        def fit(ctx, out):
+            torch.manual_seed(0)
+            scale, layer = torch.nn.Parameter(torch.ones(2)), torch.nn.Linear(2, 1)
+            noise = torch.Generator().manual_seed(1)
+            optimizer = torch.optim.SGD([scale, *layer.parameters()], lr=0.1, momentum=0.9)
+            ctx.state(parts={"scale": scale, "layers": [layer], "noise": noise}, optimizer=optimizer)
+            log = ctx.output(out)
+            for epoch in ctx.steps(range(3)):
+                loader = torch.utils.data.DataLoader(torch.arange(8.0).view(4, 2), shuffle=True)
+                for rows in ctx.steps(loader):
+                    optimizer.zero_grad()
+                    layer(rows * scale + torch.rand(2, generator=noise)).sin().sum().backward()
+                    optimizer.step()
+                log.write([scale, layer.weight])
+    """
+    task = f"{write('fitting.py', source)}:fit"
+    run_alone(task, "alone.txt")
+    run_interrupted(task, "out.txt", every=3)
+    assert Path("out.txt").read_text() == Path("alone.txt").read_text()
+
+
 def test_a_checkpoint_that_the_disk_refuses_leaves_the_last_one(monkeypatch, capsys):
     task = f"{write('resumable.py', TASKS)}:flat"
     run_alone(task, "alone.txt")
@@ -186,7 +212,7 @@ def test_a_checkpoint_that_the_disk_refuses_leaves_the_last_one(monkeypatch, cap
 
 def test_a_checkpoint_of_a_later_format_is_left_alone():
     Path("checkpoint").mkdir()
-    Path("checkpoint/checkpoint.json").write_text('{"format_version": 2}')
+    Path("checkpoint/checkpoint.json").write_text('{"format_version": 3}')
     with pytest.raises(FreeRideError, match="newer FreeRide"):
         attempt(f"{write('resumable.py', TASKS)}:flat", "out.txt")
 

@@ -1,6 +1,7 @@
 """The scheduler, with this file playing the shell and the tasks."""
 
 import dataclasses
+import os
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from freeride.agents.policy import scheduler as policy
 from freeride.agents.policy.model import Device, DeviceView, Haste, Trainer, Usage
 from freeride.bus.switch import Switch
 from freeride.store.records import Memory, Needs, Record, Request, State
+from freeride.worker.checkpoints import CannotResume
 
 pytestmark = pytest.mark.lane("untimed")
 
@@ -195,6 +197,15 @@ def test_a_function_that_exits_with_0_when_it_is_evicted_is_not_done():
     node.look()
     node.look(trainer=Trainer.ABSENT)
     assert node.exits("a", 0) is State.QUEUED
+
+
+def test_a_function_that_has_dropped_its_checkpoint_is_queued_again_and_uses_no_retry():
+    node = Node()
+    node.submit("a", retries=0)
+    node.look()
+    record = conduct.outcome(node.scheduler.tasks["a"], os.EX_TEMPFAIL, str(CannotResume("other items")))
+    assert (record.state, record.failures) == (State.QUEUED, 0)
+    assert node.exits("a", os.EX_TEMPFAIL) is State.FAILED
 
 
 def test_only_the_last_ended_tasks_stay_in_memory(monkeypatch):

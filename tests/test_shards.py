@@ -121,6 +121,16 @@ def test_a_join_that_is_cut_short_is_done_again_without_the_steps(run_shard, mon
     assert (capsys.readouterr().out, hidden_files()) == ("", [])
 
 
+def test_a_part_that_was_damaged_after_it_was_handed_in_is_not_joined(run_shard):
+    Path("go").touch()
+    run_shard(1, 2, NUMBERS, "out.txt", 6)
+    (part,) = Path().glob(".*.shards/1")
+    part.write_bytes(bytes(part.stat().st_size))
+    with pytest.raises(FreeRideError, match=r"shard 1's part .* damaged"):
+        run_shard(0, 2, NUMBERS, "out.txt", 6)
+    assert not Path("out.txt").exists()
+
+
 def test_json_lines_keep_their_order_and_numbers_and_a_changed_input_is_refused(run_shard):
     source = """
         import freeride

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import signal
 import subprocess
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,8 +15,8 @@ from freeride.client import Client
 from freeride.errors import FreeRideError
 from freeride.store import runs
 from freeride.store.queue import Claim, UnknownTask
-from freeride.store.records import State, why_it_cannot_start
-from freeride.worker import checkpoints
+from freeride.store.records import State, asks_for_another_start, why_it_cannot_start
+from freeride.worker import checkpoint_format
 from freeride.worker.pacing import Pacer, StepPrinter
 from freeride.worker.runner import run_task
 
@@ -60,7 +61,8 @@ def _resume(task_id: str, backend: str, client: Client) -> None:
             if earlier.state is not State.DONE:
                 raise FreeRideError(f"task {task_id} runs after task {earlier.id}, which is {earlier.state}")
         with store.reopen(task_id, task_environment.inheritable(os.environ)) as claim:
-            _finish(claim, backend, client)
+            while _run_once(claim, backend, client):
+                pass
     client._tell_the_agent(task_id)
     if claim.record.state is not State.DONE:
         raise FreeRideError(f"task {task_id} is {claim.record.state}: {claim.record.reason or 'as was asked'}")
@@ -77,8 +79,8 @@ def _take_device(device: str | None) -> str:
     return "cuda"
 
 
-def _finish(claim: Claim, backend: str, client: Client) -> None:
-    """The task's process shares the claim, so nobody else starts it while that lives."""
+def _run_once(claim: Claim, backend: str, client: Client) -> bool:
+    """Returns whether the task asks for another start. Its process shares the claim, so nobody else starts it."""
     runs.begin(claim, None, gated=False)
     claim.save(claim.record.moved_to(State.RUNNING))
     client._tell_the_agent(claim.record.id)
@@ -96,7 +98,7 @@ def _finish(claim: Claim, backend: str, client: Client) -> None:
         )
     except OSError as error:
         claim.save(claim.record.moved_to(State.FAILED, reason=f"could not start: {error}"))
-        return
+        return False
     was_stopped = False
 
     def stop(*_: object) -> None:
@@ -112,12 +114,18 @@ def _finish(claim: Claim, backend: str, client: Client) -> None:
         if not was_stopped and claim.is_to_be_cancelled():
             stop()
     record = dataclasses.replace(claim.record, exit_code=process.returncode, run=None)
-    if steps := checkpoints.steps_saved(environment[task_environment.CHECKPOINT_DIR]):
-        record = dataclasses.replace(record, steps=steps, total=record.total if process.returncode else steps)
-    if process.returncode == 0 and (request.iterative or not was_stopped):
-        claim.save(record.moved_to(State.DONE, reason=None))
-    elif was_stopped:
+    with contextlib.suppress(FreeRideError):
+        if steps := checkpoint_format.steps_saved(Path(environment[task_environment.CHECKPOINT_DIR])):
+            record = dataclasses.replace(record, steps=steps, total=record.total if process.returncode else steps)
+    failure = runs.failure(claim, process.returncode)
+    if was_stopped:
         claim.save(record.moved_to(State.QUEUED, reason="interrupted while it ran alone"))
         claim.recover()
+    elif failure is None:
+        claim.save(record.moved_to(State.DONE, reason=None))
+    elif request.iterative and asks_for_another_start(process.returncode, failure):
+        claim.save(record.moved_to(State.QUEUED, reason=failure))
+        return True
     else:
-        claim.save(record.moved_to(State.FAILED, reason=runs.failure(claim, process.returncode)))
+        claim.save(record.moved_to(State.FAILED, reason=failure))
+    return False

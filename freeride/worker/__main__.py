@@ -11,6 +11,7 @@ from freeride.bus import task_environment as variables
 from freeride.bus.page import OWNER_VARIABLE, PAGE_VARIABLE, Page
 from freeride.errors import FreeRideError
 from freeride.units import parse_duration_s
+from freeride.worker.checkpoints import CannotResume
 from freeride.worker.joining import Shard
 from freeride.worker.pacing import GatedPacer, Pacer, StepPrinter, WholeStepPacer
 from freeride.worker.runner import run_task
@@ -45,7 +46,7 @@ def main() -> None:
             summary = f"{type(error).__name__}: {error}".removesuffix(": ")
         with contextlib.suppress(OSError):
             Path(os.environ[variables.ERROR_FILE]).write_text(summary, "utf-8", "backslashreplace")
-        sys.exit(1)
+        sys.exit(os.EX_TEMPFAIL if isinstance(error, CannotResume) else 1)  # that asks for another start
 
 
 if __name__ == "__main__":

@@ -1,167 +1,231 @@
-"""A task's checkpoint: where it was in its steps, its state, and how long each of its outputs was.
+"""A task's checkpoint folder: snapshots of its state, and checkpoint.json, which names those that a resume needs.
 
-Replacing checkpoint.json is the commit. The state's file and the outputs are on the disk before that.
+Replacing checkpoint.json is the commit. The snapshots and the outputs are on the disk before that.
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import os
 import secrets
+import shutil
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from freeride.bus import durable
+from msgspec.structs import replace
+
 from freeride.errors import FreeRideError
-from freeride.worker import state
+from freeride.worker import checkpoint_format, state
+from freeride.worker.checkpoint_format import Checkpoint, Header, SavedLoop, SavedOutput, Snapshot, Unusable
 from freeride.worker.joining import Shard
-from freeride.worker.outputs import Output
+from freeride.worker.outputs import Output, Shared, file_that_holds
+from freeride.worker.stop_signals import StopSignals
 
-FORMAT_VERSION = 1
-_HEADER = "checkpoint.json"
-
-
-@dataclass(frozen=True)
-class Saved:
-    steps: int
-    loops: list[int]  # items done in each of the task's outermost loops; the last is under way
-    last_loop_length: int | None
-    output_bytes: dict[str, int]  # by the file that is written to
-    state_file: str = ""
-    codec: str = ""
-    finished: bool = False
+# With more snapshots than this, the unused ones are looked for only each time that their number has doubled.
+_FEW_SNAPSHOTS = 32
 
 
-def _read(directory: Path) -> Saved | None:
-    try:
-        return Saved(**durable.read_json(directory / _HEADER, FORMAT_VERSION))
-    except FileNotFoundError:
-        return None
+class CannotResume(FreeRideError):
+    """The task has shown that its checkpoint does not suit it. The checkpoint is dropped, and it is started again."""
 
-
-def steps_saved(directory: str) -> int:
-    with contextlib.suppress(FreeRideError):
-        if saved := _read(Path(directory)):
-            return saved.steps
-    return 0
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"cannot resume from its checkpoint, so it goes back further: {cause}")
 
 
 class Checkpoints:
     """With no directory nothing is saved, and outputs are only written."""
 
     def __init__(self, directory: Path | None = None, shard: Shard | None = None) -> None:
-        self._directory = directory
+        self.directory = directory
         self.shard = shard
+        self.signals = StopSignals()
         self.objects: dict[str, Any] = {}
         self.is_wanted = False
+        self.header = Header()
         self._outputs: dict[Path, Output] = {}
+        self._shared = Shared(self.signals)
+        self._unclaimed: dict[str, SavedOutput] = {}  # those of version 1, by file, until the task names them
         self._draft_mark = directory.parent.name if directory else secrets.token_hex()
-        self.saved = _read(directory) if directory else None
-        if self.saved and not self.saved.finished and (lost := _first_lost_output(self.saved)):
-            print(f"freeride: {lost} is not as the checkpoint left it, so the task starts over", file=sys.stderr)
-            self.saved = None
-            assert directory is not None
-            (directory / _HEADER).unlink()
-        self.resumes_from = self.saved  # None once the task is back where it was
+        self._first_generators: dict[str, Any] = {}
+        self._snapshots: dict[str, Snapshot] = {}  # all in the folder, by file
+        self._synced: set[str] = set()
+        self._snapshots_after_a_sweep = 0
+        if directory:
+            self._find_a_usable_checkpoint(directory)
+
+    def _find_a_usable_checkpoint(self, directory: Path) -> None:
+        try:
+            self.header = checkpoint_format.read(directory)
+        except Unusable as error:
+            _say_it_goes_back(error, has_an_earlier_one=False)
+        while self.header.checkpoints:
+            try:
+                self._require_whole(directory, self.header.checkpoints[0])
+                break
+            except Unusable as error:
+                _say_it_goes_back(error, has_an_earlier_one=len(self.header.checkpoints) > 1)
+                self.drop_the_newest()
+        self._snapshots = {each.file: each for each in _snapshots_in(self.header)}
+        self._synced = set(self._snapshots)
+        self._shared.are_muted = bool(self.header.checkpoints)
+        for path in directory.glob("state-*"):
+            if path.name not in self._snapshots:
+                path.unlink()
+
+    def _require_whole(self, directory: Path, checkpoint: Checkpoint) -> None:
+        for snapshot in _snapshots_in(replace(self.header, checkpoints=[checkpoint])):
+            path = directory / snapshot.file
+            if not path.exists() or checkpoint_format.sha256_of(path) != snapshot.sha256:
+                raise Unusable(f"{path} is damaged")
+        for saved in checkpoint.outputs:
+            file = file_that_holds(saved)
+            if file is None or (saved.draft and file != saved.draft and os.path.exists(saved.draft)):
+                raise Unusable(f"{saved.path} is not as the checkpoint left it")
+
+    def drop_the_newest(self) -> None:
+        earlier = self.header.checkpoints[1:]
+        self._write(
+            replace(self.header, steps=earlier[0].loops[-1].steps, checkpoints=earlier) if earlier else Header()
+        )
+
+    @property
+    def is_resuming(self) -> bool:
+        """True until the task is back where its checkpoint was."""
+        return self._shared.are_muted
+
+    def begin(self) -> None:
+        """Just before the task's function is called."""
+        if self.header.first_generators:
+            state.restore_generators(self.load(self.header.first_generators))
+        self._first_generators = state.capture_generators()
+        for saved in self.header.checkpoints[0].outputs if self.header.checkpoints else ():
+            # The step that opened it may be skipped, and it must still be completed.
+            if saved.name is None:
+                self._unclaimed[saved.path] = saved
+            else:
+                self._outputs[Path(saved.name)] = Output(saved, self._shared)
+
+    def arrive(self) -> None:
+        self._shared.are_muted = False
 
     def add_state(self, objects: dict[str, Any]) -> None:
         for name, holder in objects.items():
             state.require_saveable(name, holder)
         self.objects |= objects
         self.is_wanted = True
-        # With earlier loops to go over, the code between them must see the state as it did the first time.
-        if self.resumes_from and len(self.resumes_from.loops) == 1 and objects:
-            state.restore(objects, self._load()["states"])
 
-    def add_output(self, path: Path, *, whole: bool) -> Output:
+    def add_output(self, name: Path, *, whole: bool) -> Output:
         self.is_wanted = True
-        if (named := path) not in self._outputs:
-            if self.shard:
-                path, whole = self.shard.part(named), False
-            mark = hashlib.sha256(os.fsencode(self._draft_mark + path.name)).hexdigest()[:12]
-            draft = path.with_name(f".{mark}.partial") if whole else None
-            lengths = self.saved.output_bytes if self.saved else {}
-            if draft and str(draft) not in lengths and str(path) in lengths:  # it was completed
-                draft = None
-            output = self._outputs[named] = Output(path, draft, lengths.get(str(draft or path), 0))
-            output._is_muted = self.resumes_from is not None
-        return self._outputs[named]
+        if name not in self._outputs:
+            path, draft = self.shard.part(name) if self.shard else name, None
+            if whole and not self.shard:
+                mark = hashlib.sha256(os.fsencode(self._draft_mark + path.name)).hexdigest()[:12]
+                draft = str(path.with_name(f".{mark}.partial"))
+            saved = SavedOutput(str(name), str(path), draft)
+            if old := self._unclaimed.pop(draft or "", None) or self._unclaimed.pop(str(path), None):
+                saved = replace(saved, size_bytes=old.size_bytes, checksum=old.checksum)
+            self._outputs[name] = Output(saved, self._shared)
+        return self._outputs[name]
 
-    def _load(self) -> dict[str, Any]:
-        assert self._directory and self.saved
-        return state.load(self._directory / self.saved.state_file, self.saved.codec)
+    def outputs_now(self) -> list[SavedOutput]:
+        return [*self._unclaimed.values(), *(output._as_saved() for output in self._outputs.values())]
 
-    def arrive(self) -> None:
-        """The task is back at the step after its checkpoint."""
-        captured = self._load()
-        state.restore(self.objects, captured["states"])
-        state.restore_generators(captured["generators"])
-        self.resumes_from = None
-        for output in self._outputs.values():
-            output._is_muted = False
+    def load(self, snapshot: Snapshot) -> dict[str, Any]:
+        assert self.directory
+        return state.load(self.directory / snapshot.file, snapshot.codec)
+
+    def free_bytes(self) -> int:
+        assert self.directory
+        return shutil.disk_usage(self.directory.parent).free
+
+    def add_snapshot(self, captured: dict[str, Any], codec: str) -> Snapshot:
+        """Equal states share a file. It is synced only if a checkpoint comes to need it."""
+        assert self.directory
+        self.directory.mkdir(mode=0o700, exist_ok=True)
+        draft = self.directory / "state-new"
+        try:
+            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                state.dump(captured, file, codec)
+            digest = checkpoint_format.sha256_of(draft)
+            snapshot = Snapshot(f"state-{digest[:32]}", digest, codec, draft.stat().st_size)
+            if snapshot.file not in self._snapshots:
+                draft.replace(self.directory / snapshot.file)
+                self._snapshots[snapshot.file] = snapshot
+        finally:
+            draft.unlink(missing_ok=True)
+        return snapshot
 
     @property
-    def can_save(self) -> bool:
-        return self._directory is not None and self.is_wanted and self.resumes_from is None
+    def needs_a_sweep(self) -> bool:
+        last_count = self._snapshots_after_a_sweep
+        return len(self._snapshots) > (last_count if last_count < _FEW_SNAPSHOTS else 2 * last_count)
 
-    def capture(self) -> dict[str, Any]:
-        return state.capture(self.objects) if self.can_save else {}
+    def sweep(self, loops: Iterable[SavedLoop]) -> None:
+        """Removes the snapshots that neither these loops nor the committed checkpoints need."""
+        assert self.directory
+        needed = {each.file for each in (*_snapshots_in(self.header), *(loop.snapshot for loop in loops)) if each}
+        for file in self._snapshots.keys() - needed:
+            del self._snapshots[file]
+            self._synced.discard(file)
+            (self.directory / file).unlink(missing_ok=True)
+        self._snapshots_after_a_sweep = len(self._snapshots)
 
-    def save(self, captured: dict[str, Any], steps: int, loops: list[int], last_loop_length: int | None) -> None:
+    def flush_outputs(self, saved_outputs: list[SavedOutput]) -> None:
+        for saved in saved_outputs:
+            if saved.name is not None and saved.size_bytes:
+                self._outputs[Path(saved.name)]._flush(sync=self.directory is not None, up_to_bytes=saved.size_bytes)
+
+    def commit(self, checkpoint: Checkpoint) -> None:
         """After an OSError the last checkpoint still stands."""
-        state_file = f"state-{secrets.token_hex(4)}"
-        if self._directory is not None:
-            self._directory.mkdir(mode=0o700, exist_ok=True)
-            self._remove_unused_states()
-            with durable.replacing(self._directory / state_file) as file:
-                state.dump(captured, file)
-        for output in self._outputs.values():
-            if output._pending or output._length:
-                output._flush(sync=self._directory is not None)
-        earlier = self.saved.output_bytes if self.saved else {}
-        lengths = {name: length for name, length in earlier.items() if os.path.exists(name)}
-        lengths |= {str(output._written): output._length for output in self._outputs.values()}
-        self._commit(Saved(steps, loops, last_loop_length, lengths, state_file, state.codec()))
+        assert self.directory
+        kept = [checkpoint]
+        if checkpoint.skips_a_whole_loop:  # the code after that loop may turn out to need its variables
+            kept += [earlier for earlier in self.header.checkpoints if not earlier.skips_a_whole_loop][:1]
+        first_generators = self.header.first_generators or self.add_snapshot(self._first_generators, "pickle")
+        header = Header(checkpoint.loops[-1].steps, False, kept, first_generators)
+        for file in {each.file for each in _snapshots_in(header)} - self._synced:
+            with (self.directory / file).open("rb") as snapshot_file:
+                os.fsync(snapshot_file.fileno())
+            self._synced.add(file)
+        self.flush_outputs(checkpoint.outputs)
+        self._write(header)
 
-    def _commit(self, saved: Saved) -> None:
-        if self._directory is None:
-            return
-        self._directory.mkdir(mode=0o700, exist_ok=True)
-        durable.write_json(self._directory / _HEADER, FORMAT_VERSION, dataclasses.asdict(saved))
-        self.saved = saved
-        for output in self._outputs.values():
-            output._is_committed = True
-        self._remove_unused_states()
-
-    def _remove_unused_states(self) -> None:
-        for path in self._directory.glob("state-*") if self._directory else ():
-            if not self.saved or path.name != self.saved.state_file:
-                path.unlink()
+    def _write(self, header: Header) -> None:
+        if self.directory is not None:
+            self.directory.mkdir(mode=0o700, exist_ok=True)
+            checkpoint_format.write(self.directory, header)
+            self.header = header
 
     def finish(self, steps: int) -> None:
-        if self.resumes_from is not None:
-            raise FreeRideError("the task ended before it got back to its checkpoint: it must take the same steps")
+        if self.is_resuming:
+            raise CannotResume("the task ended before it got back there, and it must take the same steps")
+        if any(self.shard or file.endswith(".partial") for file in self._unclaimed):
+            raise CannotResume("an earlier FreeRide did not note the name of an output that a skipped step began")
         for output in self._outputs.values():
-            output.close()
+            output._complete()
         if self.shard:
-            self.shard.hand_in(self._outputs, finished=True)
+            self.shard.hand_in(self.completed_outputs(), finished=True)
         with contextlib.suppress(OSError):  # its agent is about to note the same
-            self._commit(Saved(steps, [], None, {}, finished=True))
+            self._write(Header(steps, finished=True))
+            if self.directory:
+                self.sweep([])
 
-    def completed_outputs(self) -> list[Path]:
-        return [path for path, output in self._outputs.items() if output._is_closed]
+    def completed_outputs(self) -> list[SavedOutput]:
+        return [output._as_saved() for output in self._outputs.values() if output._is_complete]
 
     def give_up(self) -> None:
+        self.signals.is_leaving = True
+        needed = {saved.draft or saved.path for each in self.header.checkpoints for saved in each.outputs}
         for output in self._outputs.values():
-            if not output._is_muted:
-                with contextlib.suppress(OSError):
-                    output._give_up(can_resume=self._directory is not None)
+            output._give_up(can_resume=self.directory is not None, is_in_a_checkpoint=output._draft in needed)
 
 
-def _first_lost_output(saved: Saved) -> str | None:
-    for name, length in saved.output_bytes.items():
-        if length and (not os.path.isfile(name) or os.path.getsize(name) < length):
-            return name
-    return None
+def _snapshots_in(header: Header) -> set[Snapshot]:
+    snapshots = (loop.snapshot for checkpoint in header.checkpoints for loop in checkpoint.loops)
+    return {each for each in (header.first_generators, *snapshots) if each}
+
+
+def _say_it_goes_back(cause: Unusable, *, has_an_earlier_one: bool) -> None:
+    fate = "goes back to an earlier checkpoint" if has_an_earlier_one else "starts over"
+    print(f"freeride: {cause}, so the task {fate}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """The `ctx` that a task is given."""
 
 import os
-import signal
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable
 from pathlib import Path
@@ -9,20 +8,15 @@ from typing import TypeVar
 
 from freeride.errors import FreeRideError
 from freeride.worker import cuda, state
-from freeride.worker.checkpoints import Checkpoints
+from freeride.worker.checkpoint_format import Ending, SavedLoop
+from freeride.worker.checkpoints import CannotResume, Checkpoints
 from freeride.worker.loops import Steps, length_of
 from freeride.worker.outputs import Output
 from freeride.worker.pacing import Pacer
+from freeride.worker.progress import OpenLoop, Progress
+from freeride.worker.saving import Saver
 
 Item = TypeVar("Item")
-
-# Checkpoints take about one part in this many of a task's time. Cheap ones come sooner while it is young.
-SAVE_COST_FACTOR = 200
-SAVE_INTERVAL_NS = (250_000_000, 1_800_000_000_000)
-CHEAP_SAVE_NS = 50_000_000
-YOUTH_FACTOR = 3
-# For the first checkpoint, whose cost is not known yet.
-SAVE_NS_PER_BYTE = 2
 
 
 class Context:
@@ -31,20 +25,21 @@ class Context:
     def __init__(self, device: str, pacer: Pacer, checkpoints: Checkpoints | None = None) -> None:
         self.device = device
         self._pacer = pacer
-        self._checkpoints = checkpoints or Checkpoints()
+        self._checkpoints = checkpoints = checkpoints or Checkpoints()
+        self._signals = checkpoints.signals
+        self._progress = Progress(checkpoints.header.checkpoints[0].loops if checkpoints.is_resuming else [])
+        self._saver = Saver(checkpoints, self._progress, pacer)
+        self._can_resume = checkpoints.directory is not None
         self._wait_for_device: Callable[[], None] = cuda.synchronize if device == "cuda" else lambda: None
         self._fence = cuda.StepFence() if device == "cuda" and pacer.may_run_ahead else None
         self._steps = 0  # handed out and returned; the GPU may still be at the last
         self._total: int | None = None
         self._in_step = False
-        self._open_loops = 0
-        self._loops: list[int] = []
-        self._loop_length: int | None = None
         self._must_leave = False
-        self._first_step_ns: int | None = None
-        self._save_at_ns = 0
-        self._has_sized_its_state = False
         self._knows_its_shard = False
+        self._has_warned = False
+        self._has_only_skipped_steps = checkpoints.is_resuming
+        self._has_skipped_a_loop = False
 
     @property
     def shard(self) -> tuple[int, int]:
@@ -60,9 +55,9 @@ class Context:
     def state(self, **objects: object) -> None:
         """Saves these with each checkpoint, and restores them on a resume.
 
-        Each has state_dict() and load_state_dict(), or is a dict, list or set.
+        Each has state_dict() and load_state_dict(), or is a dict, list or set. What is inside is refilled in place.
         """
-        if self._open_loops:
+        if self._progress.open_loops:
             raise FreeRideError("call ctx.state() outside ctx.steps(), or a resume would skip it")
         self._checkpoints.add_state(objects)
 
@@ -73,7 +68,7 @@ class Context:
     def steps(self, items: Iterable[Item] | AsyncIterable[Item], total: int | None = None) -> Steps[Item]:
         """Hands out `items` in bubbles, to `for` or `async for`. `total` is for items that have no length.
 
-        A resume passes over those that are done. Items that were given to state() keep their own place instead.
+        A resume passes over those that are done. Items with a state_dict() in state() keep their own place instead.
         """
         length = length_of(items, total)
         self._end_step()
@@ -81,77 +76,138 @@ class Context:
         self._settle()
         return Steps(self, items, length)
 
-    def _open_loop(self, items: object, length: int | None) -> tuple[int, bool | None]:
-        self._open_loops += 1
-        if self._open_loops > 1:
-            return 0, None
-        keeps_its_place = any(items is each for each in self._checkpoints.objects.values())
-        self._loop_length = None if keeps_its_place else length
-        if (saved := self._checkpoints.resumes_from) is None:
-            self._loops.append(0)
-            return 0, None
-        self._loops.append(count := saved.loops[len(self._loops)])
-        self._steps += count
-        is_last = len(self._loops) == len(saved.loops)
-        if is_last and self._loop_length != saved.last_loop_length:
-            raise FreeRideError(
-                f"ctx.steps() got {length} items, and {saved.last_loop_length} before the checkpoint: a resume needs "
-                "the same items, and skips those that are done; if the input has changed, submit the task anew"
-            )
-        return 0 if keeps_its_place else count, is_last
+    def _open_loop(self, runner: object) -> OpenLoop:
+        if self._must_leave and (self._signals.is_leaving or not self._progress.open_loops):
+            self._signals.end_the_task()
+        loop = self._progress.open(runner)
+        loop.steps = self._steps
+        if self._can_resume and (loop.route or loop.saved):
+            loop.originals = self._saver.originals()
+        return loop
 
-    def _arrive(self) -> None:
-        assert self._checkpoints.resumes_from is not None
-        self._steps = self._checkpoints.resumes_from.steps
-        self._checkpoints.arrive()
-        self._settle()
+    def _restore(self, loop: OpenLoop, saved: SavedLoop) -> None:
+        """Gives the task the state that it had after the loop's items that are done."""
+        assert saved.snapshot and loop.originals
+        state.restore(self._checkpoints.objects, loop.originals, self._checkpoints.load(saved.snapshot))
+        self._checkpoints.is_wanted = True  # a step that is skipped may have named the first output
+        loop.done, loop.snapshot = saved.done, saved.snapshot
+        loop.steps = self._steps = saved.steps
 
-    def _close_loop(self, *, left_in_an_item: bool) -> None:
-        self._open_loops -= 1
-        if left_in_an_item:
-            self._loops[-1] += 1
-        self._pacer.outside_steps()
+    def _arrive(self, loop: OpenLoop, saved: SavedLoop) -> None:
+        if saved.ending != "open":
+            self._progress.close(loop, saved.ending)
+            self._has_skipped_a_loop = True
+        if not self._progress.ahead:
+            self._checkpoints.arrive()
+            self._settle()
 
-    def _item_done(self) -> None:
-        self._loops[-1] += 1
-        if self._checkpoints.is_wanted and self._open_loops == 1:
-            now_ns = self._pacer.granted_ns()
-            if self._first_step_ns is None:
-                self._first_step_ns, self._save_at_ns = now_ns, now_ns + SAVE_INTERVAL_NS[0]
-            if self._must_leave or now_ns >= self._save_at_ns:
-                self._save(now_ns - self._first_step_ns)
+    def _item_done(self, loop: OpenLoop) -> None:
+        if self._checkpoints.is_resuming and loop.saved and loop.saved.ending == "open":
+            raise CannotResume("a step ended before it got back there, and the task must take the same steps")
+        self._progress.item_done(loop)
+        if not self._checkpoints.is_wanted:
+            return
+        if not self._must_leave and (loop.route or not self._can_resume) and self._saver.is_due():
+            self._settle_in(loop)
+            self._saver.save(loop, is_urgent=False)
+        if loop.has_inner_loops and loop.snapshot is None and self._may_take_a_snapshot(loop, is_needed=False):
+            self._settle_in(loop)
+            with self._signals.held_back():
+                self._saver.take_a_snapshot(loop)
+                self._saver.note(loop.route_through("open"))
+        if not self._progress.can_be_saved_in_a_loop and self._saver.is_active:
+            self._warn_that_it_cannot_be_saved()
         if self._must_leave:
-            sys.exit(128 + signal.SIGTERM)
+            self._save_and_leave(loop)
 
-    def _save(self, age_ns: int) -> None:
+    def _save_and_leave(self, loop: OpenLoop) -> None:
+        """It goes on to the end of an outer step if this inner loop cannot be saved, or has just had its last item."""
+        if self._saver.is_active and loop.route and loop.snapshot is None:
+            self._settle_in(loop)
+            self._saver.save(loop, is_urgent=True)
+        self._saver.commit_the_last_snapshot()
+        is_inner = loop is not self._progress.open_loops[0]
+        if not (is_inner and (loop.route is None or loop.done == loop.length) and self._can_be_saved_later):
+            self._signals.end_the_task()
+
+    @property
+    def _can_be_saved_later(self) -> bool:
+        return self._saver.is_active and self._progress.can_be_saved_in_a_loop
+
+    def _close_loop(self, loop: OpenLoop, ending: Ending, *, can_be_passed_over: bool) -> None:
+        if loop.has_item_out:
+            self._progress.item_done(loop)
+        loop.snapshot = None  # the iterable may have changed the state as it ended
+        if ending == "exhausted":
+            self._settle()
+            self._has_skipped_a_loop |= self._has_only_skipped_steps and loop.saved is not None
+        elif not can_be_passed_over or self._signals.may_have_cut_the_task_short:
+            loop.route = None
+        self._pacer.outside_steps()
+        with self._signals.held_back():
+            is_outermost = len(self._progress.open_loops) == 1
+            if self._may_take_a_snapshot(loop, is_needed=is_outermost or self._must_leave):
+                self._settle_in(loop)
+                self._saver.take_a_snapshot(loop)
+            route = self._progress.close(loop, ending if self._checkpoints.is_wanted else "run again")
+            if self._saver.is_active:
+                self._saver.note(route)
+        if self._must_leave:
+            self._saver.commit_the_last_snapshot()
+            if ending == "exhausted" and not self._can_be_saved_later:
+                self._signals.end_the_task()
+
+    def _may_take_a_snapshot(self, loop: OpenLoop, *, is_needed: bool) -> bool:
+        if loop.route is None or not self._saver.is_active:
+            return False
+        return (is_needed or self._saver.can_afford_an_inner_snapshot()) and self._saver.has_room_after(loop.route)
+
+    def _settle_in(self, loop: OpenLoop) -> None:
         self._settle()
-        start_ns = self._pacer.running_ns()
-        with self._pacer.saving():
-            captured = self._checkpoints.capture()
-            cost_ns = 0 if self._has_sized_its_state else state.array_bytes(captured) * SAVE_NS_PER_BYTE
-            self._has_sized_its_state = True
-            if self._must_leave or cost_ns < CHEAP_SAVE_NS:
-                try:
-                    self._checkpoints.save(captured, self._steps, list(self._loops), self._loop_length)
-                except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
-                    print(f"freeride: a checkpoint failed, and the task goes on: {error}", file=sys.stderr)
-                cost_ns = self._pacer.running_ns() - start_ns
-        interval_ns = SAVE_COST_FACTOR * cost_ns
-        if cost_ns < CHEAP_SAVE_NS:
-            interval_ns = min(interval_ns, YOUTH_FACTOR * age_ns)
-        self._save_at_ns = self._pacer.granted_ns() + min(max(SAVE_INTERVAL_NS[0], interval_ns), SAVE_INTERVAL_NS[1])
+        loop.steps = self._steps
 
-    def _leave(self) -> None:
-        """On SIGTERM: after the present step if that lets it be saved, or else at once."""
-        if not (self._checkpoints.can_save and self._open_loops):
-            sys.exit(128 + signal.SIGTERM)
+    def _warn_that_it_cannot_be_saved(self) -> None:
+        if self._has_warned:
+            return
+        self._has_warned = True
+        cause = (
+            "two ctx.steps() loops have run side by side"
+            if self._progress.loops_overlapped
+            else "an earlier loop was not left by a plain `break`, or the states at the loops' ends take too much room"
+        )
+        advice = "An outer loop over ctx.steps() is saved after each of its items"
+        print(f"freeride: the task cannot be saved from here on, because {cause}. {advice}.", file=sys.stderr)
+
+    def _on_stop(self) -> None:
+        """The task leaves after its present step if that lets it be saved, or else at once."""
+        if not (self._can_resume and self._checkpoints.is_wanted):
+            self._signals.tell_the_task()  # it may keep a checkpoint of its own
+            return
         self._must_leave = True
+        if self._saver.is_active:
+            self._saver.commit_the_last_snapshot()
+        if not self._can_be_saved_later:
+            self._signals.end_the_task()
+
+    def _may_be_the_resumes_fault(self, error: Exception) -> bool:
+        """Code after a loop that was skipped whole finds the variables that its steps set missing or empty."""
+        if not (self._has_skipped_a_loop and self._has_only_skipped_steps) or self._signals.is_leaving:
+            return False
+        if isinstance(error, UnboundLocalError):
+            return True
+        # Any of these may also be a plain mistake, for which the task's only checkpoint is not given up.
+        has_worked_before = self._checkpoints.is_resuming
+        has_an_earlier_checkpoint = len(self._checkpoints.header.checkpoints) > 1
+        is_about_a_value = isinstance(error, ArithmeticError | AttributeError | LookupError | TypeError | ValueError)
+        return is_about_a_value and (has_worked_before or has_an_earlier_checkpoint)
 
     def _begin_step(self) -> None:
         # The item has been fetched by now, so a loader's work overlaps the GPU's work on the last step.
         self._end_step()
         self._pacer.before_step()
         self._in_step = True
+        if not self._checkpoints.is_resuming:
+            self._has_only_skipped_steps = False
 
     def _end_step(self) -> None:
         if not self._in_step:
@@ -162,20 +218,22 @@ class Context:
             self._wait_for_device()
         is_done = self._fence is None or self._fence.step_queued()
         self._pacer.after_step()
-        self._pacer.report(self._steps - (not is_done), self._total)
+        if not self._checkpoints.is_resuming:
+            self._pacer.report(self._steps - (not is_done), self._total)
 
     def _settle(self) -> None:
         """Also counts a step that the task left by `break` or `return`."""
         self._end_step()
         self._wait_for_device()
-        if self._checkpoints.resumes_from is None:
+        if not self._checkpoints.is_resuming:
             self._pacer.report(self._steps, self._total)
 
     def _finish(self) -> None:
+        self._signals.exit_if_cut_short()
         if self._checkpoints.shard and not self._knows_its_shard:
             raise FreeRideError("the task never read ctx.shard, so every shard did all the work: leave out --shards")
         self._settle()
-        with self._pacer.saving():
+        with self._signals.held_back(), self._pacer.saving():
             self._checkpoints.finish(self._steps)
         self._pacer.report(self._steps, self._steps)
 

@@ -12,10 +12,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from freeride.bus import durable
 from freeride.errors import FreeRideError
+from freeride.worker.checkpoint_format import SavedOutput, checksum_of_start
 
 FORMAT_VERSION = 1
+
+
+class _Receipt(msgspec.Struct):
+    outputs: list[str]
+    finished: bool
+    parts: dict[str, tuple[int, int]] = {}  # each output's size in bytes, and checksum; the first receipts have none
 
 
 @dataclass(frozen=True)
@@ -44,42 +53,58 @@ class Shard:
         """Otherwise it is about to write to its parts again, and takes back what a failed attempt handed in."""
         if not (receipt := self._receipt(self.index)).exists():
             return False
-        if durable.read_json(receipt, FORMAT_VERSION)["finished"]:
+        if _read_receipt(receipt).finished:
             return True
         with self._turn():
             receipt.unlink()
         return False
 
-    def hand_in(self, outputs: Iterable[Path], *, finished: bool) -> None:
+    def hand_in(self, outputs: Iterable[SavedOutput], *, finished: bool) -> None:
         """A shard that fails still hands in the outputs that it has completed."""
-        fields = {"outputs": list(map(str, outputs)), "finished": finished}
-        durable.write_json(self._receipt(self.index), FORMAT_VERSION, fields)
+        parts = {str(output.name): (output.size_bytes, output.checksum) for output in outputs}
+        receipt = _Receipt(list(parts), finished, parts)
+        durable.write_json(self._receipt(self.index), FORMAT_VERSION, msgspec.structs.asdict(receipt))
 
     def join_if_last(self) -> None:
         """May be cut short at any point, and called again."""
         with self._turn():
             if not set(os.listdir(self.shared)) >= {self._receipt(index).name for index in range(self.count)}:
                 return
-            receipts = [durable.read_json(self._receipt(index), FORMAT_VERSION) for index in range(self.count)]
-            outputs = {name for receipt in receipts for name in receipt["outputs"]}
-            failed = [receipt for receipt in receipts if not receipt["finished"]]
+            receipts = [_read_receipt(self._receipt(index)) for index in range(self.count)]
+            outputs = {name for receipt in receipts for name in receipt.outputs}
+            failed = [receipt for receipt in receipts if not receipt.finished]
             if not (joined := self.shared / "joined").exists():
-                for name in outputs.intersection(*(receipt["outputs"] for receipt in failed)):
-                    self._join(Path(name), [index for index, each in enumerate(receipts) if name in each["outputs"]])
+                for name in outputs.intersection(*(receipt.outputs for receipt in failed)):
+                    self._join(Path(name), {index: each for index, each in enumerate(receipts) if name in each.outputs})
             if not failed:
                 durable.write_json(joined, FORMAT_VERSION, {})
                 for name in outputs:
                     shutil.rmtree(self._parts_folder(Path(name)), ignore_errors=True)
 
-    def _join(self, output: Path, indices: list[int]) -> None:
+    def _join(self, output: Path, receipts: dict[int, _Receipt]) -> None:
         folder = self._parts_folder(output)
-        if lost := [index for index in indices if not (folder / str(index)).exists()]:
-            raise FreeRideError(f"shard {lost[0]}'s part of {output} is gone from {folder}: submit the task anew")
+        for index, receipt in receipts.items():
+            if not _is_whole(folder / str(index), receipt.parts.get(str(output))):
+                raise FreeRideError(
+                    f"shard {index}'s part of {output} in {folder} is gone or damaged: submit the task anew"
+                )
         with (folder / "whole").open("wb") as whole:
-            for index in indices:
+            for index in receipts:
                 with (folder / str(index)).open("rb") as part:
                     shutil.copyfileobj(part, whole)
             whole.flush()
             os.fsync(whole.fileno())
         (folder / "whole").replace(output)
         durable.sync_directory(output.parent)
+
+
+def _read_receipt(path: Path) -> _Receipt:
+    receipt: _Receipt = durable.read_checked(path, {FORMAT_VERSION: _Receipt})
+    return receipt
+
+
+def _is_whole(part: Path, handed_in: tuple[int, int] | None) -> bool:
+    if not part.exists():
+        return False
+    size_bytes = part.stat().st_size
+    return handed_in in (None, (size_bytes, checksum_of_start(part, size_bytes)))

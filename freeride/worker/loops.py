@@ -1,26 +1,59 @@
-"""The iterators behind ctx.steps(). Between two items of an outermost loop is where a task can be saved."""
+"""The iterators behind ctx.steps(). A task can be saved between two items, and at a loop's end."""
 
 import asyncio
+import contextlib
+import io
 import itertools
 import operator
-from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+import sys
+import threading
+import zlib
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, MappingView
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import msgspec
+
 from freeride.errors import FreeRideError
+from freeride.worker import early_exits
+from freeride.worker.checkpoint_format import SavedLoop
+from freeride.worker.checkpoints import CannotResume
+from freeride.worker.progress import OpenLoop
 
 if TYPE_CHECKING:
     from freeride.worker.context import Context
 
 Item = TypeVar("Item")
 _END: Any = object()
+# A resume checks that these give the same items again. A generator's may rightly depend on what the steps did.
+_CHECKED_KINDS = (list, tuple, set, frozenset, dict, MappingView, io.IOBase, enumerate)
+_ITEM_ENCODER = msgspec.msgpack.Encoder(
+    enc_hook=lambda value: str(value) if isinstance(value, PurePath) else None, order="deterministic"
+)
 
 
 def length_of(items: object, stated: int | None) -> int | None:
     try:
-        return (operator.length_hint(items) if stated is None else stated) or None
+        return max(0, int(operator.length_hint(items) if stated is None else stated)) or None
     except OverflowError:
         return None
+
+
+def _checksum_with(item: object, checksum: int | None) -> int | None:
+    """It covers text, numbers, paths and containers of them. Arrays and other objects are left out."""
+    if checksum is None:
+        return None
+    try:
+        return zlib.crc32(_ITEM_ENCODER.encode(item), checksum)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
+        return checksum
+
+
+def _present_runner() -> object:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return threading.get_ident()
 
 
 class Steps(Generic[Item]):
@@ -39,13 +72,14 @@ class Steps(Generic[Item]):
 class Loop(Generic[Item]):
     """A class and no generator, because an async generator left by `break` learns of that only later."""
 
+    _place: OpenLoop
+
     def __init__(self, context: "Context", items: Any, length: int | None) -> None:
         self._context = context
         self._items = items
         self._length = length
-        self._is_outermost = False
         self._source: Any = None
-        self._is_open = self._has_item_out = False
+        self._has_begun = self._is_open = self._is_in_the_state = False
 
     def __iter__(self) -> "Loop[Item]":
         return self
@@ -54,78 +88,111 @@ class Loop(Generic[Item]):
         return self
 
     def __next__(self) -> Item:
-        if self._source is None:
-            count, is_last = self._open()
-            if isinstance(self._items, range | list | tuple) and count:
-                self._require_enough(len(self._items), count)
-                self._source = iter(self._items[count:])
-            elif count:
-                self._source = iter(self._items)
-                skipped = deque(enumerate(itertools.islice(self._source, count), 1), 1)
-                self._require_enough(skipped[0][0] if skipped else 0, count)
-            self._arrive(is_last)
+        if not self._has_begun and (saved := self._begin()):
+            if isinstance(self._items, range):
+                self._source, passed = iter(self._items[saved.done :]), len(self._items[: saved.done])
+            else:
+                self._source, passed = iter(self._items), 0
+                for item in itertools.islice(self._source, saved.done):
+                    self._place.items_checksum = _checksum_with(item, self._place.items_checksum)
+                    passed += 1
+            has_more = saved.ending == "exhausted" and next(self._source, _END) is not _END
+            self._arrive_after(saved, passed + has_more)
+        if self._is_open:
+            self._between_items()
             if self._source is None:
                 self._source = iter(self._items)
-        self._between_items()
-        if (item := self._hand_out(next(self._source, _END) if self._is_open else _END)) is _END:
-            raise StopIteration
-        return item
+            if (item := next(self._source, _END)) is not _END:
+                return self._hand_out(item)
+            self._end()
+        raise StopIteration
 
     async def __anext__(self) -> Item:
-        if self._has_item_out:
+        if self._is_open and self._place.has_item_out:
             await asyncio.sleep(0)  # the task's other coroutines get a turn in every step
         if not isinstance(self._items, AsyncIterable):
-            item = next(self, _END)
-        else:
-            if self._source is None:
-                count, is_last = self._open()
-                self._source = aiter(self._items)
-                for done in range(count):
-                    self._require_enough(count if await anext(self._source, _END) is not _END else done, count)
-                self._arrive(is_last)
+            if (item := next(self, _END)) is _END:
+                raise StopAsyncIteration
+            return item
+        if not self._has_begun and (saved := self._begin()):
+            self._source, passed = aiter(self._items), 0
+            while passed < saved.done + (saved.ending == "exhausted") and await anext(self._source, _END) is not _END:
+                passed += 1
+            self._arrive_after(saved, passed)
+        if self._is_open:
             self._between_items()
-            item = self._hand_out(await anext(self._source, _END) if self._is_open else _END)
-        if item is _END:
-            raise StopAsyncIteration
-        return item
+            if self._source is None:
+                self._source = aiter(self._items)
+            if (item := await anext(self._source, _END)) is not _END:
+                return self._hand_out(item)
+            self._end()
+        raise StopAsyncIteration
 
-    def _open(self) -> tuple[int, bool | None]:
-        """How many items to pass over, and whether the checkpoint lies here; None if it does not lie ahead."""
-        self._is_open, self._is_outermost = True, not self._context._open_loops
-        return self._context._open_loop(self._items, self._length)
-
-    def _arrive(self, is_last: bool | None) -> None:
-        if is_last:
-            self._context._arrive()
-        elif is_last is not None:
-            self._close()
-            self._source = self._source or iter(())
-
-    @staticmethod
-    def _require_enough(found: int, count: int) -> None:
-        if found < count:
+    def _begin(self) -> SavedLoop | None:
+        """Returns the loop as it was saved, if a resume has to pass over some of its items."""
+        place = self._place = self._context._open_loop(_present_runner())
+        self._has_begun = self._is_open = True
+        is_in_the_state = place.originals is not None and self._items in place.originals
+        if not is_in_the_state:
+            place.length = self._length
+            if place.route and self._context._can_resume and isinstance(self._items, _CHECKED_KINDS):
+                place.items_checksum = 0
+        if (saved := place.saved) is None or saved.snapshot is None:
+            return None
+        if saved.length not in (None, place.length):
             raise FreeRideError(
-                f"the steps end after {found:,} items, and the checkpoint has {count:,}: submit it anew"
+                f"ctx.steps() got {place.length} items, and {saved.length} before the checkpoint: a resume needs "
+                "the same items, and skips those that are done; if the input has changed, submit the task anew"
             )
+        if not is_in_the_state:
+            return saved
+        # The steps may have added to it, so it is restored before it is read.
+        self._is_in_the_state = True
+        self._context._restore(place, saved)
+        if saved.ending == "open" and not hasattr(self._items, "load_state_dict"):
+            return saved
+        self._arrive(saved)  # it keeps its own place, or has ended
+        return None
+
+    def _arrive_after(self, saved: SavedLoop, passed: int) -> None:
+        if passed < saved.done:
+            raise FreeRideError(
+                f"the steps end after {passed:,} items, and the checkpoint has {saved.done:,}: submit it anew"
+            )
+        if passed > saved.done or saved.items_checksum not in (None, self._place.items_checksum):
+            raise CannotResume("ctx.steps() got other items than before the checkpoint")
+        if not self._is_in_the_state:
+            self._context._restore(self._place, saved)
+        self._arrive(saved)
+
+    def _arrive(self, saved: SavedLoop) -> None:
+        self._is_open = saved.ending == "open"
+        self._context._arrive(self._place, saved)
 
     def _between_items(self) -> None:
-        if self._has_item_out:
-            self._has_item_out = False
-            if self._is_outermost:
-                self._context._item_done()
+        if self._place.has_item_out:
+            self._context._item_done(self._place)
 
     def _hand_out(self, item: Item) -> Item:
-        if item is not _END:
-            self._context._begin_step()
-            self._has_item_out = True
-        elif self._is_open:
-            self._close()
-            self._context._settle()
+        self._place.next_checksum = _checksum_with(item, self._place.items_checksum)
+        self._context._begin_step()
+        self._place.has_item_out = True
         return item
 
-    def _close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._context._close_loop(left_in_an_item=self._has_item_out and self._is_outermost)
+    def _end(self) -> None:
+        self._is_open = False
+        self._context._close_loop(self._place, "exhausted", can_be_passed_over=True)
 
-    __del__ = _close
+    def __del__(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        leaving_frame = sys._getframe().f_back
+        can_be_passed_over = (
+            self._place.has_item_out
+            and self._context._can_resume
+            and leaving_frame is not None
+            and early_exits.leads_to_the_next_line(leaving_frame)
+        )
+        with contextlib.suppress(SystemExit):  # nothing can be raised from here; the next step raises it again
+            self._context._close_loop(self._place, "left early", can_be_passed_over=can_be_passed_over)

@@ -1,14 +1,41 @@
 """Files whose lines are written exactly once, however often their task is interrupted."""
 
+import contextlib
+import fcntl
+import io
 import json
 import os
+import shutil
+import sys
+import zlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from freeride.bus import durable
+from freeride.errors import FreeRideError
+from freeride.worker.checkpoint_format import SavedOutput, checksum_of_start
+from freeride.worker.stop_signals import StopSignals
 
 # Beyond this much, lines go to the file before their checkpoint. A resume cuts them off again.
 MOST_PENDING_BYTES = 16 * 2**20
+# Each lock takes a descriptor. An output with none is still checked before every write to its file.
+MOST_LOCKS = 128
+
+
+@dataclass
+class Shared:
+    """What all of a task's outputs have in common."""
+
+    signals: StopSignals
+    are_muted: bool = False  # while a resume goes over what is done
+    lock_count: int = 0
+
+
+def file_that_holds(saved: SavedOutput) -> str | None:
+    """Where its saved lines are, if anywhere. A draft may have been completed since the checkpoint."""
+    files = filter(None, (saved.draft, saved.path))
+    return next((file for file in files if checksum_of_start(file, saved.size_bytes) == saved.checksum), None)
 
 
 def _plain(value: Any) -> Any:
@@ -16,33 +43,70 @@ def _plain(value: Any) -> Any:
 
 
 class Output:
-    """What ctx.output() returns."""
+    """What ctx.output() returns. `text` is the same output as a text file, for print() and csv."""
 
-    def __init__(self, path: Path, draft: Path | None, length: int) -> None:
-        self.path = path
-        self._written = draft or path
-        self._length = length
+    def __init__(self, saved: SavedOutput, shared: Shared) -> None:
+        self.path = Path(saved.path)
+        self._name = saved.name
+        self._draft = saved.draft
+        self._file = Path(saved.draft or saved.path)
+        self._shared = shared
+        self._file_bytes, self._file_checksum = saved.size_bytes, saved.checksum
         self._pending = bytearray()
-        self._ended_the_line = self._is_closed = False
-        self._is_muted = False  # while a resume goes over steps that are done
-        self._is_committed = length > 0
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with self._written.open("ab") as file:
-            file.truncate(length)
+        self._checksum = saved.checksum  # of the file and of what is pending
+        self._is_closed = self._is_complete = saved.is_complete
+        self._ended_the_line = self._is_synced = False
+        self._exception_at_start = sys.exception()
+        self._lock: BinaryIO | None = None
+        self.text = TextFile(self)
+        if not saved.is_complete:
+            self._open()
+
+    def _open(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if self._draft and self._file_bytes and not self._file.exists():  # it was completed after the checkpoint
+            shutil.copyfile(self.path, self._file)
+        if self._shared.lock_count < MOST_LOCKS:
+            self._take_the_lock()
+        with self._file.open("ab") as file:
+            file.truncate(self._file_bytes)
+        self._stamp = self._present_stamp()
+
+    def _take_the_lock(self) -> None:
+        self._lock = self._file.open("ab")
+        self._shared.lock_count += 1
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._release_the_lock()
+            raise FreeRideError(f"another task is writing {self.path}: give each an output of its own") from None
+        except OSError:
+            pass  # the file system has no locks
+
+    def _release_the_lock(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+            self._shared.lock_count -= 1
 
     def write(self, item: object) -> None:
         """Adds a line: text or bytes as they are, anything else as JSON."""
-        if self._is_closed:
-            raise ValueError(f"the output {self.path} is closed")
         if not isinstance(item, str | bytes):
             item = json.dumps(item, default=_plain)
         line = item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
         is_the_end_of_a_print = self._ended_the_line and line == b"\n"
         self._ended_the_line = not line.endswith(b"\n")
-        if not self._is_muted and not is_the_end_of_a_print:
-            self._pending += line + b"\n" * self._ended_the_line
-            if len(self._pending) > MOST_PENDING_BYTES:
-                self._flush(sync=False)
+        self._append(b"" if is_the_end_of_a_print else line + b"\n" * self._ended_the_line)
+
+    def _append(self, data: bytes) -> None:
+        if self._shared.are_muted:
+            return
+        if self._is_closed:
+            raise ValueError(f"the output {self.path} is closed")
+        self._pending += data
+        self._checksum = zlib.crc32(data, self._checksum)
+        if len(self._pending) > MOST_PENDING_BYTES:
+            self._flush(sync=False)
 
     def flush(self) -> None:
         """Does nothing: lines are written with the next checkpoint."""
@@ -56,33 +120,99 @@ class Output:
 
     def close(self) -> None:
         """Completes the file. The task's end does that too, unless it fails."""
-        if not self._is_closed and not self._is_muted:
+        if self._shared.are_muted or self._shared.signals.is_leaving:
+            return
+        if sys.exception() in (None, self._exception_at_start):
+            self._complete()
+        elif not self._is_closed:
+            # As in `finally`: this may be only a part, so it is completed only if the task ends well.
             self._flush(sync=True)
-            if self._written != self.path:
-                self._written = self._written.replace(self.path)
-                durable.sync_directory(self.path.parent)
             self._is_closed = True
 
-    def _flush(self, *, sync: bool) -> None:
-        if self._is_closed or not (self._pending or sync):
+    def _complete(self) -> None:
+        with self._shared.signals.held_back():
+            if not self._is_complete:
+                self._flush(sync=True)
+                if self._draft:
+                    self._file.replace(self.path)
+                    durable.sync_directory(self.path.parent)
+                self._is_closed = self._is_complete = True
+                self._draft = None
+                self._release_the_lock()
+
+    def _as_saved(self) -> SavedOutput:
+        size_bytes = self._file_bytes + len(self._pending)
+        return SavedOutput(self._name, str(self.path), self._draft, size_bytes, self._checksum, self._is_complete)
+
+    def _flush(self, *, sync: bool, up_to_bytes: int | None = None) -> None:
+        """Writes what is pending, or so much of it that the file has `up_to_bytes`."""
+        if self._is_complete:
             return
-        with self._written.open("r+b", buffering=0) as file:
-            file.seek(self._length)
+        with self._shared.signals.held_back():
+            self._require_unchanged()
+            data = self._pending[: None if up_to_bytes is None else max(0, up_to_bytes - self._file_bytes)]
+            if data or (sync and not self._is_synced):
+                try:
+                    self._write_to_the_file(data, sync=sync)
+                finally:
+                    self._stamp = self._present_stamp()
+                self._file_bytes += len(data)
+                self._file_checksum = zlib.crc32(data, self._file_checksum)
+                self._is_synced = sync
+                del self._pending[: len(data)]
+
+    def _write_to_the_file(self, data: bytearray, *, sync: bool) -> None:
+        with self._file.open("r+b", buffering=0) as file:
+            file.seek(self._file_bytes)
             try:
                 done = 0
-                while done < len(self._pending):
-                    done += file.write(self._pending[done:])
+                while done < len(data):
+                    done += file.write(data[done:])
                 if sync:
                     os.fsync(file.fileno())
             except OSError:
-                file.truncate(self._length)
+                file.truncate(self._file_bytes)
                 raise
-        self._length += done
-        self._pending.clear()
 
-    def _give_up(self, *, can_resume: bool) -> None:
-        if self._written != self.path:
-            if not (can_resume and self._is_committed):
-                self._written.unlink(missing_ok=True)
-        elif not can_resume:
-            self._flush(sync=False)
+    def _present_stamp(self) -> tuple[int, int, int]:
+        found = self._file.stat()
+        return found.st_size, found.st_ino, found.st_mtime_ns
+
+    def _require_unchanged(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            stamp = self._present_stamp()
+            if stamp == self._stamp:
+                return
+            if stamp[0] == self._file_bytes and checksum_of_start(self._file, stamp[0]) == self._file_checksum:
+                return
+        raise FreeRideError(f"another task or program has changed {self._file} while this one was writing it")
+
+    def _give_up(self, *, can_resume: bool, is_in_a_checkpoint: bool) -> None:
+        with contextlib.suppress(OSError, FreeRideError):
+            if self._draft and not is_in_a_checkpoint:
+                self._file.unlink(missing_ok=True)
+            elif not can_resume:
+                self._flush(sync=False)
+        self._release_the_lock()
+
+
+class TextFile(io.TextIOBase):
+    """Adds text to an output in UTF-8, with no line ends of its own."""
+
+    encoding = "utf-8"
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        self._output._append(str.encode(text, errors="surrogateescape"))
+        return len(text)
+
+    def close(self) -> None:
+        self._output.close()
+
+    def __del__(self) -> None:
+        """A file closes itself here, which would complete the output."""

@@ -1,7 +1,6 @@
 """Runs a task function to its end."""
 
 import inspect
-import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +8,11 @@ from pathlib import Path
 import uvloop
 
 from freeride.worker import targets
-from freeride.worker.checkpoints import Checkpoints
+from freeride.worker.checkpoints import CannotResume, Checkpoints
 from freeride.worker.context import Context
 from freeride.worker.joining import Shard
 from freeride.worker.pacing import Pacer
+from freeride.worker.stop_signals import EventLoop
 
 
 def run_task(
@@ -25,37 +25,52 @@ def run_task(
 ) -> None:
     """With `checkpoint_dir`, it resumes from there, and SIGTERM makes it save and exit."""
     checkpoints = Checkpoints(checkpoint_dir, shard)
-    saved = checkpoints.saved
-    if (shard and shard.has_finished()) or (saved and saved.finished):  # its agent died before it could note that
-        if saved:
-            pacer.report(saved.steps, saved.steps)
+    header = checkpoints.header
+    if (shard and shard.has_finished()) or header.finished:  # its agent died before it could note that
+        pacer.report(header.steps, header.steps)
         _join(shard, pacer)
         return
     context = Context(device, pacer, checkpoints)
-    if checkpoint_dir is not None:
-        signal.signal(signal.SIGTERM, lambda *_: context._leave())
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    function, bound = targets.load(target, arguments)
+    if checkpoint_dir is None:
+        watching = checkpoints.signals.watching((signal.SIGTERM,), None)
+    else:  # under `run --resume`, the terminal's signals reach the task too
+        watching = checkpoints.signals.watching((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), context._on_stop)
     try:
-        try:
-            result = function(context, *bound.args[1:], **bound.kwargs)
-            if inspect.iscoroutine(result):
-                uvloop.run(result)
-        except SystemExit as leaving:
-            if leaving.code not in (None, 0):
-                raise
-        except Exception:
-            if shard and (completed := checkpoints.completed_outputs()):
-                shard.hand_in(completed, finished=False)
-                _join(shard, pacer)
-            raise
-        context._finish()
+        with watching:
+            _call(target, arguments, context, checkpoints, pacer)
+            context._finish()
         _join(shard, pacer)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, CannotResume):
+            checkpoints.drop_the_newest()
         checkpoints.give_up()
         raise
     finally:
         pacer.finish()
+
+
+def _call(target: str, arguments: Sequence[str], context: Context, checkpoints: Checkpoints, pacer: Pacer) -> None:
+    try:
+        function, bound = targets.load(target, arguments)
+    except SystemExit:  # after --help, or from a handler that the task's file has installed
+        checkpoints.signals.exit_if_cut_short()
+        raise
+    try:
+        checkpoints.begin()
+        result = function(context, *bound.args[1:], **bound.kwargs)
+        if inspect.iscoroutine(result):
+            uvloop.run(result, loop_factory=EventLoop)
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            raise
+    except Exception as error:
+        if context._may_be_the_resumes_fault(error):
+            advice = "keep what the steps set for later code in ctx.state()"
+            raise CannotResume(f"{type(error).__name__} after a skipped loop ({error}); {advice}") from error
+        if checkpoints.shard and not checkpoints.is_resuming and (completed := checkpoints.completed_outputs()):
+            checkpoints.shard.hand_in(completed, finished=False)
+            _join(checkpoints.shard, pacer)
+        raise
 
 
 def _join(shard: Shard | None, pacer: Pacer) -> None:

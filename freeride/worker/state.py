@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from freeride.worker.refilling import Originals
+
 _CONTAINERS = (dict, list, set)
 
 
@@ -19,16 +21,26 @@ def require_saveable(name: str, holder: object) -> None:
         )
 
 
-def capture(objects: dict[str, Any]) -> dict[str, Any]:
+def capture(objects: dict[str, Any], originals: Originals | None) -> dict[str, Any]:
     states = {name: each.state_dict() if hasattr(each, "state_dict") else each for name, each in objects.items()}
+    kept = originals.still_in(objects) if originals else []
+    return {"states": states, "originals": kept, "generators": capture_generators()}
+
+
+def restore(objects: dict[str, Any], originals: Originals, captured: dict[str, Any]) -> None:
+    originals.restore(objects, captured["states"], captured.get("originals"))
+    restore_generators(captured["generators"])
+
+
+def capture_generators() -> dict[str, Any]:
     generators: dict[str, Any] = {"python": random.getstate()}
-    if "numpy.random" in sys.modules:
-        generators["numpy"] = sys.modules["numpy.random"].get_state()
+    if numpy := sys.modules.get("numpy"):
+        generators["numpy"] = numpy.random.get_state()
     if torch := sys.modules.get("torch"):
         generators["torch"] = torch.get_rng_state()
         if torch.cuda.is_initialized():
             generators["cuda"] = torch.cuda.get_rng_state()
-    return {"states": states, "generators": generators}
+    return generators
 
 
 def array_bytes(value: object) -> int:
@@ -42,8 +54,8 @@ def codec() -> str:
     return "torch" if "torch" in sys.modules else "pickle"
 
 
-def dump(captured: dict[str, Any], file: BinaryIO) -> None:
-    if codec() == "torch":
+def dump(captured: dict[str, Any], file: BinaryIO, chosen_codec: str) -> None:
+    if chosen_codec == "torch":
         sys.modules["torch"].save(captured, file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     else:
         pickle.dump(captured, file, pickle.HIGHEST_PROTOCOL)
@@ -57,27 +69,6 @@ def load(path: Path, saved_codec: str) -> dict[str, Any]:
         return dict(torch.load(path, "cpu", weights_only=False))
     with path.open("rb") as file:
         return dict(pickle.load(file))
-
-
-def restore(objects: dict[str, Any], states: dict[str, Any]) -> None:
-    for name in (name for name in objects if name in states):
-        holder = objects[name]
-        if hasattr(holder, "load_state_dict"):
-            holder.load_state_dict(states[name])
-        elif isinstance(holder, dict):
-            saved = {key: _placed_like(holder.get(key), value) for key, value in states[name].items()}
-            holder.clear()
-            holder.update(saved)
-        elif isinstance(holder, list):
-            holder[:] = [_placed_like(holder[0] if holder else None, value) for value in states[name]]
-        else:
-            holder.clear()
-            holder.update(states[name])
-
-
-def _placed_like(present: Any, saved: Any) -> Any:
-    torch = sys.modules.get("torch")
-    return saved.to(present.device) if torch and torch.is_tensor(present) and torch.is_tensor(saved) else saved
 
 
 def restore_generators(generators: dict[str, Any]) -> None:
