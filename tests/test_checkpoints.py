@@ -16,9 +16,8 @@ from freeride import FreeRideError
 from freeride.bus import durable
 from freeride.demo.side_work import rmat_edges
 from freeride.tasks.language import records
-from freeride.worker import saving
-from freeride.worker.pacing import Pacer
 from freeride.worker.runner import run_task
+from tests.attempts import SteppedClock
 from tests.helpers import BACKENDS, run_alone, write
 
 pytestmark = pytest.mark.lane("untimed")
@@ -28,21 +27,15 @@ class Crash(BaseException):
     pass
 
 
-class Interrupting(Pacer):
-    """Sends SIGTERM in its nth step, or crashes before it. Its clock makes a checkpoint due every third step."""
+class Interrupting(SteppedClock):
+    """Sends SIGTERM in its nth step, or crashes before it."""
 
     def __init__(self, at_step, how):
-        super().__init__(lambda *_: None)
-        self.steps, self._at_step, self._how = 0, at_step, how
-
-    def granted_ns(self):
-        return self.steps * saving.SAVE_INTERVAL_NS[0] // 3
-
-    def running_ns(self):
-        return 0
+        super().__init__()
+        self._at_step, self._how = at_step, how
 
     def before_step(self):
-        self.steps += 1
+        super().before_step()
         if self.steps == self._at_step:
             if self._how == "crash":
                 raise Crash
