@@ -5,7 +5,9 @@ Example: python bench/throughput.py resize generate
 
 import argparse
 import contextlib
+import functools
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -115,7 +117,20 @@ def edge_list(directory: Path) -> dict[str, Any]:
     }
 
 
-CASES = {"edge-list": edge_list, "resize": resize, "generate": generate}
+def named_vertices(directory: Path) -> dict[str, Any]:
+    """The same 4M edges between a million vertices, with numbers and with names for ids. The target ratio is 3."""
+    from freeride.tasks.files.graphs import read_graph
+
+    edges = np.random.default_rng(0).integers(10**6, 2 * 10**6, (2, 4 * 10**6), np.int32)
+    numbered = inputs.digit_lines(list(edges), [7, 7])
+    (numbers := directory / "numbers.txt").write_bytes(numbered)
+    (names := directory / "names.txt").write_bytes(re.sub(rb"\b1", b"user_", numbered))
+    rounds = [[_seconds(functools.partial(read_graph, path)) for path in (numbers, names)] for _ in range(3)]
+    numbers_s, names_s = np.mean(rounds, axis=0).tolist()
+    return {"numbers_s": numbers_s, "names_s": names_s, "names_over_numbers": names_s / numbers_s}
+
+
+CASES = {"edge-list": edge_list, "named-vertices": named_vertices, "resize": resize, "generate": generate}
 
 
 def main() -> None:
@@ -126,7 +141,7 @@ def main() -> None:
     for name in (name for name in CASES if name in options.cases):
         with tempfile.TemporaryDirectory() as directory:
             report[name] = CASES[name](Path(directory))
-        common.say(f"{name}: " + ", ".join(f"{key} {value:,.1f}" for key, value in report[name].items()))
+        common.say(f"{name}: " + ", ".join(f"{key} {value:,.2f}" for key, value in report[name].items()))
     if options.json:
         common.print_json({"backend": BACKEND, **report})
 

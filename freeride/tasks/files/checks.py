@@ -7,6 +7,9 @@ from pathlib import Path
 
 from freeride import FreeRideError
 
+MAX_TEXT_BYTES = 64 * 2**30
+MAX_ROWS = 2**31 - 2**20
+MAX_MATRIX_SIDE = 2**28
 _SAMPLES, _SAMPLE_BYTES = 16, 2**18
 
 
@@ -44,6 +47,16 @@ def require_output(out: Path, *inputs: Path | None) -> None:
 def require_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     require(nearest.is_dir() and os.access(nearest, os.W_OK), f"cannot write in {nearest}: give --out another place")
+
+
+def column_choice(columns: str | None, count: int) -> list[str]:
+    """The words of --columns."""
+    words = [] if columns is None else [word.strip() for word in columns.split(",")]
+    is_sound = len(set(words)) == len(words) == count and all(word.strip("0") for word in words)
+    require(
+        is_sound or columns is None, f"--columns takes {count} different names or numbers from 1, with commas between"
+    )
+    return words
 
 
 class Unchanged:

@@ -1,27 +1,24 @@
-"""Edge lists and ratings, from text, Matrix Market or .npy, with their ids numbered from 0."""
+"""Edge lists and ratings, checked as a whole, with their ids numbered from 0."""
 
+import statistics
+import sys
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from freeride import FreeRideError
-from freeride.tasks.files import text
-from freeride.tasks.files.pairs import MAX_ROWS, Pairs, read_pairs
-
-MAX_MATRIX_SIDE = 2**28
-_NPY_BLOCK_ROWS = 2**22
-
-Indices = NDArray[np.int32]
+from freeride.tasks.files import checks, formats, layout
+from freeride.tasks.files.pairs import Pairs
 
 
 @dataclass(frozen=True)
 class Ids:
-    """The ids as the file has them; index i is the one coded as `codes[i]`, which rise."""
-
-    codes: NDArray[np.int64]
+    codes: NDArray[np.int64]  # of each index, rising: an integer id stands for itself, and names[i] is -1 - i
     names: list[str]
 
     def __len__(self) -> int:
@@ -30,129 +27,113 @@ class Ids:
     def texts(self, indices: NDArray[Any] | slice = slice(None)) -> list[str]:
         return [str(code) if code >= 0 else self.names[-1 - code] for code in self.codes[indices].tolist()]
 
-    def as_array(self) -> NDArray[Any]:
-        """Integers if every id is one, else strings."""
-        return self.codes if self.codes[0] >= 0 else np.array(self.texts())
 
-    def places_in(self, other: "Ids") -> NDArray[Any]:
-        """The index in `other` of each id, or -1."""
-        code_of = {name: -1 - index for index, name in enumerate(other.names)}
-        codes, named = self.codes.copy(), self.codes < 0
-        codes[named] = [code_of.get(self.names[-1 - code], -(2**62)) for code in codes[named].tolist()]
-        places = np.minimum(other.codes.searchsorted(codes), len(other) - 1)
-        return np.where(other.codes[places] == codes, places, -1)
-
-
-@dataclass(frozen=True)
-class Ratings:
-    users: Indices
-    items: Indices
+class Ratings(NamedTuple):
+    users: NDArray[np.int32]
+    items: NDArray[np.int32]
     values: NDArray[np.float32]
     user_ids: Ids
     item_ids: Ids
 
 
-@dataclass(frozen=True)
-class Graph:
-    sources: Indices
-    targets: Indices
+class Graph(NamedTuple):
+    sources: NDArray[np.int32]
+    targets: NDArray[np.int32]
     vertices: Ids
 
 
-def read_graph(path: Path, *, names: bool = False) -> Graph:
-    pairs, side = _read(path, with_values=False, names=names)
-    codes = np.arange(1, side + 1) if side else _distinct(pairs.first + pairs.second)  # a matrix has lone vertices
-    return Graph(_number(pairs.first, codes), _number(pairs.second, codes), Ids(codes, list(pairs.names)))
+def read_graph(path: Path, *, names: bool = False, columns: str | None = None) -> Graph:
+    if path.is_file() and np.fromfile(path, "S6", 1).tobytes() == b"\x93NUMPY":
+        return _read_npy(path)
+    pairs = _read(path, 2, names, columns)
+    ends, sizes = pairs.ids, pairs.format.sizes
+    if "bip" in pairs.format.kind:
+        first_count = sizes[0] if sizes else int(ends[:, 0].max())
+        print(f"The graph is bipartite, so {first_count:,} is added to the ids in its second column")
+        ends, sizes = ends + np.array([0, first_count]), sizes and (first_count, sum(sizes))
+    ends, vertices = (ends - 1, Ids(np.arange(1, max(sizes) + 1), [])) if sizes else _number(ends, pairs.texts)
+    ends = np.concatenate([ends, ends[:, ::-1]]) if pairs.format.kind & formats.UNDIRECTED else ends
+    return Graph(ends[:, 0], ends[:, 1], vertices)
 
 
-def read_ratings(path: Path, *, names: bool = False) -> Ratings:
-    pairs, _ = _read(path, with_values=True, names=names)
-    user_ids, item_ids = (Ids(_distinct(blocks), list(pairs.names)) for blocks in (pairs.first, pairs.second))
-    users, items = _number(pairs.first, user_ids.codes), _number(pairs.second, item_ids.codes)
-    return Ratings(users, items, np.concatenate(pairs.values), user_ids, item_ids)
+def read_ratings(path: Path, *, names: bool = False, columns: str | None = None) -> Ratings:
+    pairs = _read(path, 3, names, columns)
+    ids, values = pairs.ids, np.concatenate(pairs.ratings)
+    if pairs.format.kind & {"symmetric", "skew-symmetric", "hermitian"}:
+        mirrored, sign = ids[:, 0] != ids[:, 1], -1 if "skew-symmetric" in pairs.format.kind else 1
+        ids, values = np.concatenate([ids, ids[mirrored, ::-1]]), np.append(values, sign * values[mirrored])
+    (users, user_ids), (items, item_ids) = _number(ids[:, 0], pairs.texts), _number(ids[:, 1], pairs.texts)
+    return Ratings(users, items, values, user_ids, item_ids)
 
 
-def _read(path: Path, *, with_values: bool, names: bool) -> tuple[Pairs, int]:
-    """Also returns the number of vertices, if the file states it."""
-    start = b""
-    if path.is_file():  # a pipe can be read only once, so it must hold plain rows
-        with text.open_bytes(path) as file:
-            start = file.read(32).removeprefix(b"\xef\xbb\xbf")
+def _read(path: Path, count: int, names: bool, columns: str | None) -> Pairs:
     try:
-        if start.lower().startswith(b"%%matrixmarket"):
-            return _read_matrix_market(path, with_values)
-        if start.startswith(b"\x93NUMPY"):
-            return _read_npy(path, with_values), 0
-    except (ValueError, OverflowError, RuntimeError) as error:
-        raise FreeRideError(f"{path}: {error}") from error
-    return read_pairs(path, with_values=with_values, names=names), 0
-
-
-def _read_matrix_market(path: Path, with_values: bool) -> tuple[Pairs, int]:
-    import scipy.io
-
-    with text.open_forward(path) as stream:
-        rows, columns, entries, form, number_field, _ = scipy.io.mminfo(stream)
-    if form != "coordinate" or number_field == "complex" or (with_values and number_field == "pattern"):
-        raise ValueError(f"a matrix in {form} {number_field} form has no {'ratings' if with_values else 'edge list'}")
-    if not 0 < max(rows, columns) <= MAX_MATRIX_SIDE or entries > MAX_ROWS // 2:
-        raise ValueError(f"the limits are {MAX_MATRIX_SIDE:,} rows or columns and {MAX_ROWS // 2:,} entries")
-    with text.open_forward(path) as stream:
-        matrix = scipy.io.mmread(stream)
-    if with_values and not np.isfinite(matrix.data).all():
-        raise ValueError("a rating is not a finite number")
-    if with_values and not matrix.nnz:
-        raise ValueError("the matrix has no entries")
-    pairs = Pairs()
-    pairs.add(matrix.row + 1, matrix.col + 1, matrix.data if with_values else None)
-    return pairs, max(rows, columns)
-
-
-def _read_npy(path: Path, with_values: bool) -> Pairs:
-    array = np.load(path, mmap_mode="r", allow_pickle=False)
-    if with_values or array.dtype.kind not in "iu" or array.shape[1:] != (2,) or not 0 < len(array) <= MAX_ROWS:
-        raise ValueError(f"an edge array holds integers and has the shape (edges, 2), not {array.dtype} {array.shape}")
-    pairs = Pairs()
-    for start in range(0, len(array), _NPY_BLOCK_ROWS):
-        block = array[start : start + _NPY_BLOCK_ROWS]
-        if block.min() < 0 or block.max() >= 2**63:
-            raise ValueError("ids must be from 0 to 2^63 - 1")
-        pairs.add(block[:, 0], block[:, 1])
+        pairs = Pairs(path, count, checks.column_choice(columns, count))
+        _check_counts(pairs, must_be_a_graph=count == 2 and not columns)
+        if pairs.texts and not names:
+            _check_names(pairs)
+    except ValueError as error:
+        raise FreeRideError(f"{path}, {error}") from error
+    headings = {index: f" {name!r}" for index, name in enumerate(pairs.layout.header)}
+    taken = ", ".join(f"{index + 1}{headings.get(index, '')}" for index in pairs.layout.columns)
+    print(f"Read {len(pairs.ids):,} rows of {path.name!r} as {pairs.format.name}, from the columns {taken}")
     return pairs
 
 
-def _distinct(blocks: list[NDArray[Any]]) -> NDArray[np.int64]:
-    low, high = min(int(block.min(initial=0)) for block in blocks), max(int(block.max(initial=0)) for block in blocks)
-    if high - low < max(2**22, sum(map(len, blocks))):
-        present = np.zeros(high - low + 1, bool)
-        for block in blocks:
-            present[block.astype(np.int64) - low] = True
-        return np.flatnonzero(present) + low
-    found, pending = np.empty(0, np.int64), 0
-    for end in range(1, len(blocks) + 1):
-        if end == len(blocks) or sum(map(len, blocks[pending:end])) > max(len(found), 2**24):
-            merged = np.concatenate([found, *blocks[pending:end]])
-            merged.sort()
-            found, pending = merged[np.append(True, merged[1:] != merged[:-1])], end
-    return found
+def _check_counts(pairs: Pairs, *, must_be_a_graph: bool) -> None:
+    ids, (_, kind, line, stated_rows, sizes) = pairs.ids, pairs.format
+    if max(len(ids), stated_rows or 0) > checks.MAX_ROWS or max(sizes or [0]) > checks.MAX_MATRIX_SIDE:
+        raise ValueError(f"line 1: the limits are {checks.MAX_ROWS:,} rows and a side of {checks.MAX_MATRIX_SIDE:,}")
+    if len(ids) < (stated_rows or 0) or (sizes and len(ids) != stated_rows):
+        raise ValueError(f"line {line}: the header states {stated_rows:,} rows, and the file has {len(ids):,}")
+    if not len(ids) and not (sizes and must_be_a_graph):
+        raise ValueError(f"line {pairs.layout.lines_above + 1}: no data rows: each needs two ids, and for sgd a rating")
+    if sizes:
+        pairs.refuse((ids < 1) | (ids > sizes), f"is outside the header's {sizes[0]:,} by {sizes[1]:,}")
+    if must_be_a_graph and sizes and sizes[0] != sizes[1] and "bip" not in kind:
+        raise ValueError(f"line {line}: not square: if rows and columns are the same vertices, pass --columns 1,2")
+    if must_be_a_graph and not kind and ids[0, 1] == len(ids) - 1 > 2 and ids[0, 0] >= ids[1:].max():
+        pairs.refuse(ids[:1] >= 0, "may count the vertices: remove the line, or pass --columns 1,2 if it is an edge")
 
 
-def _number(blocks: list[NDArray[Any]], codes: NDArray[np.int64]) -> Indices:
-    """Empties `blocks` as it goes, so that the data is never held twice."""
-    indices = np.empty(sum(map(len, blocks)), np.int32)
-    low, high = int(codes[0]), int(codes[-1])
-    table = None
-    if high - low < max(2**22, len(indices)):
-        table = np.zeros(high - low + 1, np.int32)
-        table[codes - low] = np.arange(len(codes), dtype=np.int32)
-    end = len(indices)
-    while blocks:
-        block = blocks.pop().astype(np.int64)
-        part = indices[end - len(block) : end]
-        end -= len(block)
-        if table is not None:
-            part[:] = table[block - low]
-        else:
-            order = block.argsort()  # sorted keys search several times faster
-            part[order] = codes.searchsorted(block[order])
-    return indices
+def _check_names(pairs: Pairs) -> None:
+    ids, advice = pairs.ids, "remove it, or pass --names to take every id as it is written"
+    pairs.refuse(pairs.matching(layout.SPREADSHEET_ERROR), f"is a spreadsheet's error: {advice}")
+    is_word, is_gap = (ids < 0) & ~pairs.matching(layout.NUMBER), pairs.matching(layout.NO_ID)
+    is_rare = np.count_nonzero(is_word[:, 0] | is_word[:, 1]) <= max(1, len(ids) // 100) < len(ids) - 1
+    pairs.refuse(is_word if is_rare else is_gap & ~(is_word & ~is_gap).any(0), f"stands among numeric ids: {advice}")
+    if not is_word.any() and (ids >= 0).any():
+        pairs.refuse(pairs.matching(".*[.eE].*"), f"stands among whole-number ids: {advice}")
+    if pairs.layout.header:
+        is_heading = np.isin(ids, [-1 - at for at, name in enumerate(pairs.texts) if name in pairs.layout.header])
+        pairs.refuse(is_heading & is_heading[:, ::-1], f"repeats the header: {advice}")
+    elif not pairs.ratings and len(pairs.texts) < ids.size and np.isin(ids, ids[0]).sum() == 2:
+        is_heading = pairs.matching(r"[A-Za-z]\D*[12]?")[:1]
+        pairs.refuse(is_heading & is_heading[:, ::-1], "may be a header: give the names to --columns, or pass --names")
+    plain = unicodedata.normalize("NFKC", "\0".join([*pairs.texts, ""])).casefold().replace(".\0", "\0").split("\0")
+    if len(set(plain)) < len(plain) and (shared := statistics.mode(plain)):
+        first, second, *_ = (name[:60] for name, key in zip(pairs.texts, plain, strict=False) if key == shared)
+        print(f"warning: {first!r} and {second!r} look alike, and are taken as two ids", file=sys.stderr)
+
+
+def _read_npy(path: Path) -> Graph:
+    try:
+        edges = np.load(path, mmap_mode="r", allow_pickle=False)
+        if edges.dtype.kind not in "iu" or edges.shape[1:] != (2,) or edges.min() < 0 or edges.max() >= 2**63:
+            raise ValueError(f"an edge array has the shape (edges, 2) and ids from 0 to 2^63 - 1, unlike {edges.shape}")
+    except ValueError as error:
+        raise FreeRideError(f"{path}: {error}") from error
+    ends, vertices = _number(np.asarray(edges, edges.dtype.newbyteorder("=")), [])
+    return Graph(ends[:, 0], ends[:, 1], vertices)
+
+
+def _number(codes: NDArray[Any], names: list[str]) -> tuple[NDArray[np.int32], Ids]:
+    low, high = int(codes.min(initial=0)), int(codes.max(initial=0))
+    if high - low > max(2**22, codes.size):  # too sparse for a table
+        distinct = pc.unique(codes.ravel()).sort()
+        return np.reshape(pc.index_in(codes.ravel(), distinct), codes.shape), Ids(np.array(distinct, np.int64), names)
+    table = np.zeros(high - low + 1, np.int32)  # a negative code counts from its end
+    table[codes] = 1
+    distinct = np.flatnonzero(np.roll(table, -low)) + low
+    table[distinct] = np.arange(len(distinct))
+    return table[codes], Ids(distinct, names)

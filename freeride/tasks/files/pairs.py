@@ -1,173 +1,124 @@
-"""Parses lines of two ids and perhaps a value: through NumPy where a block is plain numbers, else line by line."""
+"""Parses rows of two ids and perhaps a rating: with Arrow where a block is a regular table, and else row by row."""
 
-import csv
-import functools
-import math
+import contextlib
+import itertools
 import re
-import warnings
-from dataclasses import dataclass, field
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
-from freeride import FreeRideError
-from freeride.tasks.files import layout as layouts
-from freeride.tasks.files import text
+from freeride.tasks.files import checks, formats, layout, text
 
-MAX_FILE_BYTES = 64 * 2**30
-MAX_ROWS = 2**31 - 2**20
+MAX_FILE_BYTES = checks.MAX_TEXT_BYTES
 BLOCK_CHARACTERS = 2**20
 LONGEST_LINE = 2**16
+_PLAIN_INTEGER = r"^(0|[1-9]\d{0,17})$"
+_BESIDE_COMMAS = rf"(?![1-9]\d?\d?\.\d{{3}}\Z){layout.NUMBER}|[+-]?\d+,(\d\d?|\d{{4,}})"  # 1,234 and 1.234 are unclear
 
-_PLAIN_INTEGER = re.compile(r"0|[1-9]\d{0,17}", re.ASCII)
-_DECIMAL_COMMA = re.compile(r"[+-]?\d+,(\d{1,2}|\d{4,})", re.ASCII)  # 1,234 could be either
 
-
-@dataclass
 class Pairs:
-    """A plain integer id stands for itself. Any other id is a name, and name i is coded as -1 - i."""
+    """`ids` holds two codes a row. A plain integer id stands for itself, and names[i] is coded as -1 - i."""
 
-    first: list[NDArray[Any]] = field(default_factory=list)
-    second: list[NDArray[Any]] = field(default_factory=list)
-    values: list[NDArray[np.float32]] = field(default_factory=list)
-    names: dict[str, int] = field(default_factory=dict)
+    def __init__(self, path: Path, count: int, chosen: list[str]) -> None:
+        blocks = text.blocks(path, BLOCK_CHARACTERS, LONGEST_LINE)
+        _, top = next(blocks, (1, ""))
+        self.format = formats.identify(top, may_be_any_table=bool(chosen))
+        self.layout = layout.Layout(*_below(self.format.header_lines, self.format.as_table(top)), count, chosen)
+        self._may_be_ragged = bool(self.format.kind) or "".join(chosen).isdecimal()
+        self._lines: list[Any] = []
+        self.ratings: list[NDArray[np.float32]] = []
+        self.names, coded = pa.array([], pa.large_binary()), [np.empty(0, np.int32)]
+        parsed = itertools.starmap(self._parse, itertools.chain([_below(self.layout.lines_above, top)], blocks))
+        # The known names are hashed again with each batch, so batches grow with them.
+        while batch := list(itertools.islice(parsed, max(128, self.names.nbytes >> 18) if self.names else 1)):
+            codes = self._encode(pa.concat_arrays([self.names, *batch]))
+            coded.append(codes.astype(np.int32 if codes.max(initial=0) < 2**31 else np.int64))
+        self.ids: NDArray[Any] = np.concatenate(coded).reshape(-1, 2)
+        self.texts = b"\0".join([*self.names.to_pylist(), b""]).decode(errors="surrogateescape").split("\0")[:-1]
 
-    def add(self, first: NDArray[Any], second: NDArray[Any], values: NDArray[Any] | None = None) -> None:
-        for blocks, ids in ((self.first, first), (self.second, second)):
-            blocks.append(ids.astype(np.int32 if ids.max(initial=0) < 2**31 else np.int64))
-        if values is not None:
-            self.values.append(values.astype(np.float32))
+    def refuse(self, is_wrong: NDArray[np.bool_], cause: str) -> None:
+        """Names the first id that is marked, if any is."""
+        if is_wrong.any():
+            line = next(itertools.islice(itertools.chain(*self._lines), int(is_wrong.argmax()) // 2, None))
+            code = int(self.ids.flat[is_wrong.argmax()])
+            raise ValueError(f"line {line}: {code if code >= 0 else self.texts[-1 - code][:60]!r} {cause}")
 
+    def matching(self, pattern: str) -> NDArray[np.bool_]:
+        """Marks the ids that are names of this form."""
+        return np.isin(self.ids, -1 - np.flatnonzero(pc.match_substring_regex(self.names, f"^(?:{pattern})$")))
 
-def read_pairs(path: Path, *, with_values: bool, names: bool) -> Pairs:
-    """With `names`, a few words among numeric ids are ids too, and not taken for a mistake."""
-    parser: _Parser | None = None
-    for line_number, block in text.blocks(path, BLOCK_CHARACTERS, LONGEST_LINE):
-        if parser is None:
-            try:
-                layout = layouts.detect(block, 3 if with_values else 2)
-            except csv.Error as error:
-                raise FreeRideError(f"cannot read {path}: {error}") from error
-            parser = _Parser(path, layout)
-            block = "".join(block.split("\n", layout.skipped_lines)[layout.skipped_lines :])
-            line_number += layout.skipped_lines
-        parser.parse(line_number, block)
-    if parser is None or not parser.rows:
-        raise FreeRideError(f"{path} has no data rows: each line needs two ids" + " and a rating" * with_values)
-    if not names:
-        parser.refuse_stray_words()
-    return parser.pairs
+    def _parse(self, line: int, block: str) -> Any:
+        """Returns the ids as text, row by row."""
+        for tag in () if self.layout.has_numeric_ids else re.finditer(r'(?m)\n((#|%|//)\w[^"\n]*)$', f"\n{block}"):
+            if len(tag[1].split(self.layout.delimiter)) == self.layout.width:
+                line += block.count("\n", 0, tag.start())
+                raise ValueError(f"line {line}: {tag[1][:60]!r} may be a row or a comment: quote it, or add a space")
+        # An accent may be stored as one character or as two, and that must not split an id.
+        table = layout.as_csv(unicodedata.normalize("NFC", self.format.as_table(block)), self.layout.delimiter)
+        lines, columns = self._with_arrow(line, *table) or self._row_by_row(line, *table)
+        self._lines.append(lines)
+        self.ratings += [_ratings(lines, column) for column in columns[2:]]
+        row_order = np.arange(2 * len(lines)).reshape(2, -1).T.ravel()
+        return pa.concat_arrays(columns[:2]).take(row_order).cast(self.names.type)
 
+    def _with_arrow(self, line: int, block: str, delimiter: str) -> tuple[Any, list[Any]] | None:
+        names = list(map(str, range(self.layout.width)))
+        reading = ReadOptions(column_names=names, use_threads=False, block_size=4 * len(block) + 1)
+        as_text = ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+        with contextlib.suppress(ValueError, IndexError):
+            table = read_csv(pa.py_buffer(block.encode()), reading, ParseOptions(delimiter=delimiter), as_text)
+            columns = [pc.utf8_trim_whitespace(table[index].combine_chunks()) for index in self.layout.columns]
+            is_plain = all((pc.min(column).as_py() or "") >= "#" for column in columns)  # not empty, nor still quoted
+            if is_plain and len(table) == block.count("\n", 0, -1) + 1:
+                return range(line, line + len(table)), columns
+        return None
 
-def _has_padded_number(block: str) -> bool:
-    """NumPy would read 007 and +7 as 7, but ids are kept as they are written."""
-    data = np.frombuffer(f"\n{block}\n".encode(errors="replace"), np.uint8)
-    is_digit = data - np.uint8(ord("0")) < 10
-    starts_with_zero = (data[1:-1] == ord("0")) & is_digit[2:] & ~is_digit[:-2] & (data[:-2] != ord("."))
-    return "+" in block or bool(starts_with_zero.any())
+    def _row_by_row(self, first_line: int, block: str, delimiter: str) -> tuple[Any, list[Any]]:
+        columns, width = self.layout.columns, self.layout.width
+        # A row that is too long may list a vertex's neighbours, or hold a name that has a delimiter in it.
+        place, another_id = (width, r"\d{1,8}\Z") if self.layout.has_numeric_ids else (max(columns[:2]) + 1, r"[^\W\d]")
+        lines, taken = [], []
+        has_open_quotes = any(line.count('"') % 2 for line in block.split("\n"))  # a stray one must not swallow rows
+        for line, row in layout.rows(first_line, block, delimiter, strict=has_open_quotes):
+            if len(row) <= max(columns):
+                between = "spaces" if delimiter == " " else repr(self.layout.delimiter)
+                raise ValueError(f"line {line}: expected {max(columns) + 1} columns separated by {between}")
+            if len(row) > max(width, place) and not self._may_be_ragged and re.match(another_id, row[place]):
+                raise ValueError(f"line {line}: {len(row)} cells for {width} columns: number them with --columns")
+            if not (row[columns[0]] and row[columns[1]]):
+                raise ValueError(f"line {line}: an id is empty")
+            lines.append(line)
+            taken += [row[index].encode(errors="surrogateescape") for index in columns]
+        return np.array(lines), [pa.array(taken[start :: len(columns)], pa.binary()) for start in range(len(columns))]
 
-
-def _any_padded(ids: NDArray[Any]) -> bool:
-    ids = np.char.strip(ids)
-    return bool(((ids < b"1") & (ids != b"0")).any())  # signs sort below the digits
-
-
-class _Parser:
-    def __init__(self, path: Path, layout: layouts.Layout) -> None:
-        self.pairs = Pairs()
-        self.rows = 0
-        self._path = path
-        self._layout = layout
-        self._with_values = len(layout.columns) == 3
-        self._row_type = np.dtype(
-            [("first", np.int64), ("second", np.int64), ("value", np.float32)][: len(layout.columns)]
-        )
-        self._codes = self.pairs.names
-        self._words: set[int] = set()
-        self._rows_with_words = 0
-        self._first_word: tuple[int, str] | None = None
-        self._lines_of_decimals: dict[str, int] = {}
-
-    def parse(self, line_number: int, block: str) -> None:
-        rows = self._parse_numbers(block)
-        if rows is None:
-            rows = self._parse_lines(line_number, block)
-        self.rows += len(rows)
-        if self.rows > MAX_ROWS:
-            raise text.line_error(self._path, line_number, f"over the limit of {MAX_ROWS:,} rows")
-        self.pairs.add(rows["first"], rows["second"], rows["value"] if self._with_values else None)
-
-    def _parse_numbers(self, block: str) -> NDArray[Any] | None:
-        delimiter = self._layout.delimiter
-        if delimiter == "::":
-            block, delimiter = block.replace("::", "\x1f"), "\x1f"
-        quote = '"' if block.count('"') % 2 == 0 else None
-        load = functools.partial(np.loadtxt, block.split("\n"), comments=None, delimiter=delimiter, quotechar=quote)
-        try:
-            with warnings.catch_warnings(action="error"):
-                rows: NDArray[Any] = load(self._row_type, usecols=self._layout.columns, ndmin=1)
-                # It may only be a date in another column.
-                if _has_padded_number(block) and _any_padded(load("S32", usecols=self._layout.columns[:2])):
-                    return None
-        except (ValueError, OverflowError, Warning):
-            return None
-        in_range = all(rows[name].min() >= 0 and rows[name].max() < 10**18 for name in ("first", "second"))
-        every_line = '"' not in block or len(rows) == block.strip().count("\n") + 1  # a quote can swallow lines
-        return rows if in_range and every_line and (not self._with_values or np.isfinite(rows["value"]).all()) else None
-
-    def _parse_lines(self, first_line_number: int, block: str) -> NDArray[Any]:
-        delimiter, columns = self._layout.delimiter, self._layout.columns
-        codes, words = self._codes, self._words
-        rows: list[tuple[float, ...]] = []
-        for number, line in enumerate(block.split("\n"), first_line_number):
-            if layouts.holds_nothing(line):
-                continue
-            try:
-                fields = layouts.split(line, delimiter)
-                first_id, second_id = fields[columns[0]], fields[columns[1]]
-                first = codes.get(first_id) or self._code(first_id, number)
-                second = codes.get(second_id) or self._code(second_id, number)
-                rows.append((first, second, _value(fields[columns[2]])) if self._with_values else (first, second))
-            except IndexError:
-                between = "spaces" if delimiter is None else repr(delimiter)
-                cause = f"expected {max(columns) + 1} columns separated by {between}, found {line[:60]!r}"
-                raise text.line_error(self._path, number, cause) from None
-            except (ValueError, csv.Error) as error:
-                raise text.line_error(self._path, number, str(error)) from None
-            if first in words or second in words:
-                self._rows_with_words += 1
-        return np.array(rows, self._row_type)
-
-    def _code(self, id_text: str, line_number: int) -> int:
-        if _PLAIN_INTEGER.fullmatch(id_text):
-            return int(id_text)
-        if not id_text:
-            raise ValueError("an id is empty")
-        code = self._codes[id_text] = -1 - len(self._codes)
-        if not layouts.NUMBER.fullmatch(id_text):
-            self._words.add(code)
-            self._first_word = self._first_word or (line_number, id_text)
-        elif "." in id_text:
-            self._lines_of_decimals[id_text] = line_number
-        return code
-
-    def refuse_stray_words(self) -> None:
-        advice = "remove it, or pass --names to take every id as it is written"
-        if self._first_word and self._rows_with_words <= max(1, self.rows // 100) < self.rows - 1:
-            line_number, word = self._first_word
-            raise text.line_error(self._path, line_number, f"{word[:60]!r} stands among numeric ids: {advice}")
-        has_integers = any(ids.max(initial=-1) >= 0 for ids in self.pairs.first + self.pairs.second)
-        if has_integers and self._lines_of_decimals and not self._first_word:
-            name, line_number = next(iter(self._lines_of_decimals.items()))
-            raise text.line_error(self._path, line_number, f"{name[:60]!r} stands among whole-number ids: {advice}")
+    def _encode(self, texts: Any) -> NDArray[np.int64]:
+        """`texts` starts with the known names, so that they keep their codes."""
+        if all(pc.all(pc.match_substring_regex(part, _PLAIN_INTEGER)).as_py() for part in (texts[:99], texts)):
+            return np.asarray(texts.cast(pa.int64()))
+        known_count, encoded = len(self.names), texts.dictionary_encode()
+        self.names, codes = encoded.dictionary, -1 - np.arange(len(encoded.dictionary))
+        is_integer = pc.match_substring_regex(self.names, _PLAIN_INTEGER)
+        codes[np.asarray(is_integer)] = self.names.filter(is_integer).cast(pa.int64())
+        return np.asarray(codes[encoded.indices[known_count:]])
 
 
-def _value(field_text: str) -> float:
-    if _DECIMAL_COMMA.fullmatch(field_text):
-        field_text = field_text.replace(",", ".")
-    value = float(field_text) if layouts.NUMBER.fullmatch(field_text) else math.nan
-    if not abs(value) < 1e38:
-        raise ValueError(f"{field_text[:60]!r} is not a rating: give a number")
-    return value
+def _below(line: int, top: str) -> tuple[int, str]:
+    return line + 1, "".join(top.split("\n", line)[line:])
+
+
+def _ratings(lines: Any, column: Any) -> NDArray[np.float32]:
+    with contextlib.suppress(ValueError):
+        if (abs(values := column.cast(pa.float64()).to_numpy()) < 1e38).all():
+            return np.asarray(values, np.float32)
+    texts = [cell.decode(errors="replace") for cell in column.cast(pa.binary()).to_pylist()]
+    rating = re.compile(_BESIDE_COMMAS if "," in "".join(texts) else layout.NUMBER, re.ASCII)
+    for line, cell in zip(lines, texts, strict=True):
+        if not rating.fullmatch(cell) or abs(float(cell.replace(",", "."))) >= 1e38:
+            raise ValueError(f"line {line}: {cell[:60]!r} is not a rating: give a number")
+    return np.array([float(cell.replace(",", ".")) for cell in texts], np.float32)

@@ -10,7 +10,6 @@ from typing import Any
 import freeride
 from freeride.tasks.files import checks, shares, text
 
-MAX_FILE_BYTES = 64 * 2**30
 LONGEST_LINE = 2**22
 # Sorting by length happens within a window, which bounds the memory.
 WINDOW = 8192
@@ -29,7 +28,7 @@ class Record:
 
 
 def check(records: Path, out: Path, batch: int, batch_tokens: int | None) -> None:
-    checks.require_file(records, MAX_FILE_BYTES)
+    checks.require_file(records, checks.MAX_TEXT_BYTES)
     checks.require_output(out, records)
     checks.require(
         batch > 0 and (batch_tokens is None or batch_tokens > 0), "--batch and --batch-tokens must be 1 or more"

@@ -1,14 +1,16 @@
 """A graph as PageRank reads it: for each vertex, the vertices that link to it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from freeride import FreeRideError
-from freeride.tasks.files.graphs import Graph
-from freeride.tasks.files.pairs import MAX_ROWS
+from freeride.tasks.files.checks import MAX_ROWS
+
+if TYPE_CHECKING:
+    from freeride.tasks.files.graphs import Graph
 
 _CHUNK = 2**22
 
@@ -26,7 +28,7 @@ class Links:
     share_per_link: NDArray[np.float64]  # 1 / out-degree, or 0 for a vertex with no links out
 
     @classmethod
-    def build(cls, graph: Graph, *, undirected: bool = False) -> "Links":
+    def build(cls, graph: "Graph", *, undirected: bool = False) -> "Links":
         count = len(graph.vertices)
         directions = [(graph.sources, graph.targets), (graph.targets, graph.sources)][: 1 + undirected]
         if len(graph.sources) * len(directions) > MAX_ROWS:

@@ -1,12 +1,13 @@
 """Biased matrix factorisation. It is trained on standardised ratings, so one learning rate suits any scale."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from freeride.tasks.files.graphs import Ratings
+if TYPE_CHECKING:
+    from freeride.tasks.files.graphs import Ratings
 
 START_DEVIATION = 0.05
 ROW_MULTIPLE = 8  # floats in a 32-byte sector; the padding starts at zero and stays there
@@ -26,7 +27,7 @@ class Model:
     item_bias: Floats
 
     @classmethod
-    def start(cls, data: Ratings, rank: int, seed: int) -> "Model":
+    def start(cls, data: "Ratings", rank: int, seed: int) -> "Model":
         random = np.random.default_rng(seed)
         counts = len(data.user_ids), len(data.item_ids)
         users, items = (np.zeros((count, -(-rank // ROW_MULTIPLE) * ROW_MULTIPLE), np.float32) for count in counts)

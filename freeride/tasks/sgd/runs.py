@@ -4,11 +4,13 @@ Through a run the user's factors stay in registers, which halves the memory traf
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from freeride.tasks.files.graphs import Ratings
+if TYPE_CHECKING:
+    from freeride.tasks.files.graphs import Ratings
 
 RUN_LENGTH = 16
 _SCRAMBLE = 0x9E3779B1  # odd, so multiplying by it permutes 32-bit numbers and can be undone
@@ -23,7 +25,7 @@ class Runs:
     most_at_once: int
 
     @classmethod
-    def build(cls, data: Ratings, seed: int) -> "Runs":
+    def build(cls, data: "Ratings", seed: int) -> "Runs":
         keys = np.empty((len(data.users), 2), np.uint32)
         np.multiply(np.arange(len(keys), dtype=np.uint32), np.uint32(_SCRAMBLE), out=keys[:, 0])
         keys[:, 1] = data.users
