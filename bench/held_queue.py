@@ -6,6 +6,7 @@ Example: python bench/held_queue.py
 import argparse
 import contextlib
 import ctypes
+import mmap
 import signal
 import statistics
 import sys
@@ -20,38 +21,42 @@ import mps
 from freeride.bus import devices
 from freeride.demo.processes import Child
 from freeride.errors import FreeRideError
-from freeride.hooks.latch import GpuLatch, call_driver
+from freeride.system import cuda
 
 EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
 LAUNCHES, REPEATS, TASKS = 500, 9, 4
-LONGEST_HOLD_NS = 3 * 10**9
+PORTABLE_AND_MAPPED, EQUAL = 3, 1
 
 
 def serve() -> None:
-    """Each order queues empty kernels behind a stop. The reply to `open` is the µs that each then took."""
-    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
-    call_driver("cuInit", 0)
-    latch = GpuLatch(0)
-    call_driver("cuModuleLoadData", ctypes.byref(module), EMPTY_KERNEL)
-    call_driver("cuModuleGetFunction", ctypes.byref(kernel), module, b"empty")
+    """Each order queues empty kernels behind a stream wait. The reply to `open` is the µs that each then took."""
+    context, module, kernel, on_gpu = (ctypes.c_void_p() for _ in range(4))
+    cuda.call("cuInit", 0)
+    cuda.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    cuda.call("cuCtxSetCurrent", context)
+    is_open = ctypes.c_uint32.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
+    cuda.call("cuMemHostRegister_v2", ctypes.byref(is_open), ctypes.c_size_t(mmap.PAGESIZE), PORTABLE_AND_MAPPED)
+    cuda.call("cuMemHostGetDevicePointer_v2", ctypes.byref(on_gpu), ctypes.byref(is_open), 0)
+    cuda.call("cuModuleLoadData", ctypes.byref(module), EMPTY_KERNEL)
+    cuda.call("cuModuleGetFunction", ctypes.byref(kernel), module, b"empty")
     launch = "cuLaunchKernel", kernel, 1, 1, 1, 32, 1, 1, 0, None, None, None
-    call_driver(*launch)
-    call_driver("cuCtxSynchronize")
+    cuda.call(*launch)
+    cuda.call("cuCtxSynchronize")
     try:
         for order in sys.stdin:
             start_ns = time.monotonic_ns()
             if order.strip() == "hold":
-                stop = latch.draw(0)
-                stop.open_at(start_ns + LONGEST_HOLD_NS)
-                stop.queue()
+                is_open.value = 0
+                cuda.call("cuStreamWaitValue32_v2", None, on_gpu, 1, EQUAL)
                 for _ in range(LAUNCHES):
-                    call_driver(*launch)
+                    cuda.call(*launch)
             else:
-                stop.open_at(0)
-                call_driver("cuCtxSynchronize")
+                is_open.value = 1
+                cuda.call("cuCtxSynchronize")
             print((time.monotonic_ns() - start_ns) / LAUNCHES / 1000, flush=True)
     finally:
-        call_driver("cuCtxSynchronize")  # an MPS client must not end with work in flight
+        is_open.value = 1
+        cuda.call("cuCtxSynchronize")  # an MPS client must not end with work in flight
 
 
 def _order(child: Child, order: str) -> float:

@@ -25,7 +25,7 @@ import freeride
 from freeride.bus import events, messages, native
 from freeride.demo.processes import Child, cpu_seconds, private_directory, running_agent
 from freeride.demo.side_work import Submitted
-from freeride.hooks.lender import lender_for
+from freeride.hooks.lender import Ticket, lender_for
 
 COMPUTE_S = 0.010
 BUBBLE_S = 0.020
@@ -108,11 +108,11 @@ class Rig(contextlib.ExitStack):
             self.samples_ns["resume_imperative"].append(self._board.resumed_ns - start_ns)
         # Normally the lease has ended by itself. This wait, new to the forecasts, ends long before it should.
         compute()
-        lender = lender_for(self._core)
-        lender.begin(object(), int(10 * BUBBLE_S * 1e9))
+        lender, ticket = lender_for(self._core), Ticket()
+        lender.begin(ticket, object(), int(10 * BUBBLE_S * 1e9))
         time.sleep(BUBBLE_S)
         closing_ns = monotonic_ns()
-        lender.end()
+        lender.end(ticket)
         while process.status() != psutil.STATUS_STOPPED:
             time.sleep(1e-5)
         self.samples_ns["pause_imperative"].append(monotonic_ns() - closing_ns)

@@ -1,6 +1,8 @@
-"""Slowdown and harvest under NCCL, three frameworks, and times that change. docs/frameworks.md has the method.
+"""Slowdown and harvest beside NCCL, for three frameworks and for programs that know nothing of FreeRide.
 
-Example: python bench/pipelines.py --cases spinning random --tasks pagerank
+docs/benchmarks.md has the method. Without a GPU, one case runs on a core over gloo, and only shows that the rig works.
+
+Example: python bench/pipelines.py --cases torch-paper programs --programs scoring jax-training
 """
 
 import argparse
@@ -8,43 +10,75 @@ import contextlib
 import dataclasses
 import json
 import os
+import statistics
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import common
 import mps
-import rig
-import workloads
+import side_programs
+from pipeline_tasks import FreeRun, Task, is_warm, results_in, until_each
 
-from freeride.bus import devices
+from freeride.bus import devices, native
 from freeride.bus.mps import PIPE_VARIABLE, Daemon
-from freeride.demo.comparison import UNTIMED, Comparison
+from freeride.bus.switch import Switch
+from freeride.demo.comparison import mean_and_margin
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.processes import private_directory, running_agent
-from freeride.demo.side_work import WARM_STEPS, Submitted
+from freeride.demo.processes import private_directory
+from freeride.demo.side_work import OWNER, long_wait
 from freeride.errors import FreeRideError
 
 RANK = str(Path(__file__).resolve().parent / "trainers/rank.py")
 STAGE = 1
-UNDER_MPS = ("deepspeed", "torch", "megatron")
-# For each case, what is measured. All but the first are baselines.
-CONTROLS = dict.fromkeys(UNDER_MPS, ("freeride",)) | {
-    "spinning": ("freeride", "no late posting"),
-    "random": ("freeride", "fixed profile"),
-    "random-spinning": ("freeride", "no notices"),
-}
-LEARNING_ITERATIONS = 12
 END_PATIENCE_S = 10
+ARMS_BETWEEN_ALONE = 5
 
 
-def _plan(case: str, device: str) -> Plan:
-    if devices.core_of(device) is not None:
-        return dataclasses.replace(Plan.on_cores([None, device, None, None]), depth=2)
-    plan = dataclasses.replace(Plan.one_gpu_rig(device, STAGE), stand_ins_use_gpu=case in UNDER_MPS)
-    return dataclasses.replace(plan, depth=plan.depth // 2) if case.startswith("random") else plan
+class Scale(NamedTuple):
+    forward_s: float
+    iterations: int  # in a block
+    learning_iterations: int
+    rounds: int
+
+
+SCALES = {"small": Scale(0.011, 3, 12, 8), "paper": Scale(0.2, 1, 1, 4)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    framework: str
+    scale: str
+    spins: bool = False  # the spinning transport, in place of NCCL
+    is_random: bool = False
+    controls: tuple[str, ...] = ("freeride", "default slices")
+    has_every_program: bool = False
+    # "separate": a context for each rank. "ranks": they share one through MPS, and the task has its own.
+    # "all": the task shares it too, under --sharing mps.
+    contexts: str = "separate"
+
+
+FRAMEWORKS = ("deepspeed", "torch", "megatron")
+CASES = {
+    **{f"{each}-{scale}": Case(each, scale) for each in FRAMEWORKS for scale in SCALES},
+    **{f"{each}-small-one-context": Case(each, "small", contexts="ranks") for each in FRAMEWORKS},
+    **{f"spinning-{scale}": Case("torch", scale, spins=True) for scale in SCALES},
+    **{
+        f"random-{scale}": Case("torch", scale, spins=True, is_random=True, controls=("freeride", "no notifications"))
+        for scale in SCALES
+    },
+    "programs": Case("torch", "paper", controls=("freeride",), has_every_program=True),
+    "programs-small": Case("torch", "small", spins=True, controls=("freeride",), has_every_program=True),
+    "paused": Case("torch", "small", spins=True, controls=("paused",), has_every_program=True),
+    "mps": Case("torch", "small", controls=("freeride",), contexts="all"),
+}
+
+
+class Arm(NamedTuple):
+    program: str
+    control: str
 
 
 def _end_as_mps_clients(pipeline: Pipeline, daemon: Daemon) -> None:
@@ -64,175 +98,254 @@ class Bench(contextlib.ExitStack):
     def __init__(self, options: argparse.Namespace, device: str) -> None:
         super().__init__()
         self._options, self._device = options, device
-        self._on_gpu = devices.core_of(device) is None
-        self._pipelines: dict[str, Pipeline] = {}
-        self._tasks: dict[tuple[str, bool], tuple[Path, Submitted]] = {}  # by name, and whether under MPS
-        self.free: dict[str, dict[str, Any]] = {}
-        self.trainers: dict[str, dict[str, float]] = {}
+        self._cases = {name: CASES[name] for name in options.cases}
+        self._pipelines: dict[tuple[str, bool], Pipeline] = {}  # by framework, and whether under MPS
+        self._tasks: dict[tuple[str, bool], Task] = {}  # by program, and whether under MPS
+        self._free: dict[str, dict[str, Any]] = {}
         self.rows: list[dict[str, Any]] = []
         self.failures: dict[str, str] = {}
 
-    def _uses_mps(self, case: str) -> bool:
-        return self._on_gpu and case in UNDER_MPS
+    def _programs_of(self, case: Case) -> list[str]:
+        wanted = self._options.programs if case.has_every_program else self._options.programs[:1]
+        return [name for name in wanted if name not in self.failures]
 
     def run(self) -> None:
         """Everything starts at once, which saves minutes, and is idle while the others are measured."""
-        options = self._options
-        directory = self.enter_context(private_directory())
-        self._mps = self.enter_context(mps.daemon(self._device)) if any(map(self._uses_mps, options.cases)) else {}
-        for case in options.cases:
+        self.enter_context(private_directory())
+        needs_mps = any(case.contexts != "separate" for case in self._cases.values())
+        self._mps = self.enter_context(mps.daemon(self._device)) if needs_mps else {}
+        for case in self._cases.values():
             self._start_pipeline(case)
-        with ThreadPoolExecutor() as pool:
-            prepared = pool.map(lambda name: workloads.prepare(name, directory, on_gpu=self._on_gpu), options.tasks)
-            loads = dict(zip(options.tasks, prepared, strict=True))
-        programs = {name: self.enter_context(load.start_uncontrolled(self._device)) for name, load in loads.items()}
-        for uses_mps in sorted(set(map(self._uses_mps, options.cases))):
-            for name, load in loads.items():
-                self._submit(name, load, uses_mps)
-        for program in programs.values():
-            program.warm_up()
-        self._each_case(lambda case: self._pipelines[case].train(2, hooked=False))
-        self._let_tasks_start()
-        for name, program in programs.items():
-            self.free[name] = rig.time_on_free_device(self._device, name, program)
-        self._each_case(self._measure_case)
+        self._time_on_the_free_device()
+        for key, pipeline in list(self._pipelines.items()):
+            with self._noting_failure(str(key), key):
+                _record(pipeline)
+        self._start_tasks()
+        for name, case in self._cases.items():
+            key = case.framework, case.contexts != "separate"
+            if key in self._pipelines:
+                with self._noting_failure(name, key):
+                    self._measure(name, case, self._pipelines[key])
 
-    def _each_case(self, action: Any) -> None:
-        for case, pipeline in list(self._pipelines.items()):
-            try:
-                action(case)
-            except FreeRideError as error:
-                common.say(f"{case} failed: {error}")
-                for rank in (rank for rank in pipeline.ranks if rank.process.poll()):
-                    common.say(rank.output()[-1500:])
-                self.failures[case] = str(error)
-                del self._pipelines[case]
-                pipeline.close()
+    @contextlib.contextmanager
+    def _noting_failure(self, what: str, key: tuple[str, bool]) -> Any:
+        try:
+            yield
+        except FreeRideError as error:
+            common.say(f"{what} failed: {error}")
+            self.failures[what] = str(error)
+            pipeline = self._pipelines.pop(key)
+            for rank in pipeline.ranks:
+                common.say(rank.output()[-1500:])
+            pipeline.close()
 
-    def _start_pipeline(self, case: str) -> None:
-        environment = {"MASTER_PORT": case}  # only names the job: the ranks meet through a file
-        if self._uses_mps(case):
-            # Four ranks' kernels spin on this GPU, where a real job has one.
-            environment |= self._mps | {"NCCL_MAX_NCHANNELS": "1"}
-        pipeline = self.enter_context(Pipeline(_plan(case, self._device), environment, (RANK, case)))
-        pipeline.order_timeout_s = 90
-        if self._uses_mps(case):
+    def _start_pipeline(self, case: Case) -> None:
+        key = case.framework, case.contexts != "separate"
+        if key in self._pipelines:
+            return
+        if devices.core_of(self._device) is None:
+            plan = dataclasses.replace(Plan.one_gpu_rig(self._device, STAGE), stand_ins_use_gpu=True, depth=1)
+        else:
+            plan = dataclasses.replace(Plan.on_cores([None, self._device, None, None]), depth=1, rows=1)
+        environment = {"MASTER_PORT": str(key), "NCCL_MAX_NCHANNELS": "1"}  # the port only names the job
+        environment |= self._mps if key[1] else {}
+        if case.framework == "megatron":
+            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as its own scripts set it
+        pipeline = self._pipelines[key] = self.enter_context(Pipeline(plan, environment, (RANK, case.framework)))
+        pipeline.order_timeout_s = 120
+        if key[1]:
             pipeline.callback(_end_as_mps_clients, pipeline, Daemon(self._mps[PIPE_VARIABLE]))
-        self._pipelines[case] = pipeline
+        pipeline.send("train", iterations=2, hooked=[])
 
-    def _submit(self, name: str, load: workloads.Workload, uses_mps: bool) -> None:
-        """Each task has an agent of its own, so the trainer lends to one at a time."""
-        directory = self.enter_context(private_directory())
-        os.environ.update(self._mps if uses_mps else {})
-        # One of the budget's control iterations would move a row this short by four points.
-        self.enter_context(running_agent([self._device], "--max-slowdown=off", *["--sharing=mps"] * uses_mps))
-        os.environ.pop(PIPE_VARIABLE, None)
-        self._tasks[name, uses_mps] = directory, load.submit(self._device, imperative=False, gate=True)
+    def _time_on_the_free_device(self) -> None:
+        names = list(dict.fromkeys(name for case in self._cases.values() for name in self._programs_of(case)))
+        runs = {name: self.enter_context(FreeRun(name, self._device)) for name in names}
+        until_each(names, lambda name: runs[name].stop_if_warm(), self.failures)
+        common.say("the programs are warm")
+        for key, pipeline in list(self._pipelines.items()):
+            with self._noting_failure(str(key), key):
+                pipeline.replies()
+                pipeline.order_timeout_s = 45
+        for name in self.failures.keys() & runs.keys():
+            runs.pop(name).close()
+        for name, run in runs.items():
+            free = self._free[name] = run.time_and_end()
+            common.say(f"{name} on the free device: {free['step_s'] * 1000:.1f} ms, busy {free['gpu_busy_share']}")
 
-    def _let_tasks_start(self) -> None:
-        """A task joins MPS only if the trainer that it starts beside is a client."""
-        hosts = {self._uses_mps(case): pipeline for case, pipeline in self._pipelines.items()}
-        cold = {key: value for key, value in self._tasks.items() if key[1] in hosts}
-        while cold:
-            for (name, uses_mps), (directory, task) in list(cold.items()):
-                os.environ["FREERIDE_DIR"] = str(directory)
-                hosts[uses_mps].order("idle", seconds=1)
-                if task.steps() >= WARM_STEPS:
-                    del cold[name, uses_mps]
-                    task.hold()
-                    if uses_mps:
-                        mps.require_clients(self._mps, [task.status()["pid"]])
+    def _start_tasks(self) -> None:
+        for case in self._cases.values():
+            for key in ((name, case.contexts == "all") for name in self._programs_of(case)):
+                if key not in self._tasks:
+                    self._tasks[key] = Task(self, key[0], self._device, self._mps if key[1] else {})
+        waits = {name: self.enter_context(contextlib.ExitStack()) for name, is_shared in self._tasks if not is_shared}
+        for name, stack in waits.items():
+            stack.enter_context(long_wait(self._device, self._tasks[name, False].paths))
+
+        def stop_if_warm(name: str) -> bool:
+            if has_warmed := is_warm(name, self._tasks[name, False].output()):
+                waits[name].close()
+            return has_warmed
+
+        until_each(list(waits), stop_if_warm, self.failures)
+        for (name, is_shared), task in self._tasks.items():
+            while is_shared and not is_warm(name, task.output()):  # it joins MPS only beside a trainer that is a client
+                self._pipelines["torch", True].order("lend_to", directory=task.directory)
+                self._pipelines["torch", True].order("idle", seconds=1)
+            if name in self.failures:
+                task.work.close()
+            else:
+                task.work.hold()
         common.say("everything has started")
 
-    def _measure_case(self, case: str) -> None:
-        pipeline = self._pipelines[case]
-        pipeline.order("freeze_heap")
-        seconds = pipeline.time_parts(5)
-        pipeline.order("stand_in", seconds=seconds)
-        pipeline.order("pad", seconds=seconds)
-        is_drawn = case.startswith("random")
-        for scale in self._options.scales[: 1 if is_drawn else None]:
-            pipeline.order("stretch", factor=scale * (2 if is_drawn else 1))  # there, the model's time is the least
-            idle_s: dict[int, float] = {}
-            for name in self._options.tasks:
-                directory, task = self._tasks[name, self._uses_mps(case)]
-                os.environ["FREERIDE_DIR"] = str(directory)
-                has_baselines = (name, scale) == (self._options.tasks[0], self._options.scales[0])
-                for control in CONTROLS[case] if has_baselines else ["freeride"]:
-                    row = {"case": case, "scale": scale, "task": name, "control": control}
-                    self.rows.append(row | self._measure(case, name, control, task, idle_s, scale))
-                    common.say(json.dumps(self.rows[-1]))
+    def _block(self, case: Case, pipeline: Pipeline, arm: Arm | None, iterations: int, seed: int) -> dict[str, Any]:
+        """Alone, or beside the arm's task. Either way, no task has work queued after it."""
+        forward_s = SCALES[case.scale].forward_s
+        settings = {
+            "iterations": iterations,
+            "seconds": {"forward": forward_s, "backward": 2 * forward_s},
+            "seed": seed if case.is_random else None,
+            "spins": case.spins,
+        }
+        if arm is None:
+            pipeline.order("prepare", **settings, forecasts=None)
+            return pipeline.order("replay", iterations=iterations, notifies=False)[STAGE]
+        task, notifies = self._tasks[arm.program, case.contexts == "all"], arm.control != "no notifications"
+        fields, steps_before = task.page.fields, task.work.steps()
+        verdict = fields.time_slices
+        pipeline.order("lend_to", directory=task.directory)
+        if arm.control == "default slices":
+            fields.time_slices = native.SLICES_IGNORED
+        if arm.control == "paused":
+            pipeline.order("idle", seconds=0.06)  # so that it has work queued
+            task.turn(Switch.PAUSED)
+        pipeline.order("prepare", **settings, forecasts=f"{case} {notifies}")
+        task.client.status()  # the agent then knows of the trainer
+        first_bubble = fields.bubble_count
+        block = pipeline.order("replay", iterations=iterations, notifies=notifies)[STAGE]
+        block["bubbles"] = [bubble[1:] for bubble in task.page.bubbles_since(first_bubble)]
+        slot = task.page.slot(OWNER)
+        block["task"] = {"margin_ns": slot.lead_ns, "slice_us": slot.slice_us, "stream_changes": slot.stream_changes}
+        if arm.control == "default slices":
+            fields.time_slices = verdict
+        if arm.control == "paused":
+            task.turn(Switch.ON)
+        return block | {"outside_s": task.work.hold(), "steps": task.work.steps() - steps_before}
 
-    def _measure(
-        self, case: str, name: str, control: str, task: Submitted, idle_s: dict[int, float], scale: int
-    ) -> dict[str, Any]:
-        pipeline, options = self._pipelines[case], self._options
-        pairs = options.pairs if control == "freeride" else options.baseline_pairs
-        pipeline.hooked_stages = [STAGE] if control in ("no notices", "fixed profile") else list(range(4))
-        iterations = max(1, options.iterations // scale)
-        if case.startswith("random"):
-            pipeline.order("seed", seed=0)
-        pipeline.order("forget")
-        pipeline.order("handicap", kind=control)
-        pipeline.train(LEARNING_ITERATIONS, hooked=True)
-        drains = rig.Drains(self._device)
-        comparison, pairs_with_notices = Comparison(pipeline, [task], iterations), 0
-        for pair in range(pairs):
-            if case.startswith("random"):
-                pipeline.order("seed", seed=pair + 1)
-            comparison.run_pair()
-            drains.collect()
-            pairs_with_notices += pipeline.order("listens")[STAGE]
-        pipeline.order("handicap", kind=None)
-        # Times that are drawn idle for as long as the same draws do alone.
-        seeds = range(1, pairs + 1) if case.startswith("random") else [0]
-        for seed in (seed for seed in seeds if seed not in idle_s):
-            parts = pipeline.order("time_parts", iterations=UNTIMED + iterations, seed=seed)[STAGE]
-            idle_s[seed] = parts["idle"]
-            self.trainers.setdefault(
-                f"{case}, scale {scale}", {f"{part}_ms": seconds * 1000 for part, seconds in parts.items()}
-            )
-        mean_idle_s = sum(idle_s[seed] for seed in seeds) / len(seeds)
-        result = comparison.result(mean_idle_s, self.free[name]["step_ms"] / 1000)
-        result |= drains.result() | drains.shares(mean_idle_s * comparison.shared_iterations)
-        if control == "freeride":
-            result["compute_slowdown"] = comparison.compute_slowdown(rig.COMPUTE_ITERATIONS)
-        return result | {"pairs_with_notices": pairs_with_notices}
+    def _measure(self, name: str, case: Case, pipeline: Pipeline) -> None:
+        scale = SCALES[case.scale]
+        arms = [Arm(program, control) for program in self._programs_of(case) for control in case.controls]
+        if not arms:
+            return
+        for control in (each for each in case.controls if each in ("freeride", "no notifications")):
+            learning = max(scale.learning_iterations, 3 * case.is_random)
+            self._block(case, pipeline, Arm(arms[0].program, control), learning, seed=0)
+        order: list[Arm | None] = []
+        for first in range(0, len(arms), ARMS_BETWEEN_ALONE):
+            order += [None, *arms[first : first + ARMS_BETWEEN_ALONE]]
+        alone: list[list[dict[str, Any]]] = []
+        blocks: dict[Arm | None, list[dict[str, Any]]] = defaultdict(list)
+        for seed in range(1, (self._options.rounds or scale.rounds) + 1):
+            for arm in order if seed % 2 else reversed(order):  # so that drift cancels
+                blocks[arm].append(self._block(case, pipeline, arm, scale.iterations, seed))
+            alone.append(blocks.pop(None))
+        for arm in arms:
+            row = {"case": name, "program": arm.program, "control": arm.control}
+            row |= _summarise(alone, blocks[arm], self._free[arm.program], scale.iterations)
+            row |= self._compare_results(case, pipeline, arm)
+            common.say(json.dumps(row))
+            self.rows.append(row | {"alone": alone, "blocks": blocks[arm]} if self._options.with_blocks else row)
+
+    def _compare_results(self, case: Case, pipeline: Pipeline, arm: Arm) -> dict[str, Any]:
+        """For the losses, all four ranks run their frameworks, with no padding."""
+        task = self._tasks[arm.program, case.contexts == "all"]
+        pipeline.order("lend_to", directory=task.directory)
+        pipeline.hooked_stages, losses = list(range(len(pipeline.ranks))), []
+        for hooked in (False, True) if arm.control == "freeride" else ():
+            pipeline.order("restore")
+            losses.append(list(map(float.hex, pipeline.train(2, hooked=hooked)[1])))
+        task.work.hold()
+        free, lent = self._free[arm.program]["results"], results_in(task.output())
+        return {
+            "losses_identical": losses[0] == losses[1] if losses else None,
+            "results_identical": all(lent[step] == free[step] for step in lent.keys() & free.keys()),
+            "results_compared": len(lent.keys() & free.keys()),
+            "sharing": task.client.status()["devices"][0]["sharing"],
+        }
+
+
+def _record(pipeline: Pipeline) -> None:
+    pipeline.order("freeze_heap")
+    own_seconds = pipeline.time_parts(2)
+    pipeline.order("learn_the_scripts", described=pipeline.order("record"), own_seconds=own_seconds)
+    pipeline.order("save")
+    common.say(f"recorded: {own_seconds}")
+
+
+def _summarise(
+    alone: list[list[dict[str, Any]]], blocks: list[dict[str, Any]], free: dict[str, Any], iterations: int
+) -> dict[str, Any]:
+    """Each round has one block beside the task, and one or more alone."""
+
+    def by_round(key: str) -> list[float]:
+        return [statistics.fmean(block[key] for block in each) for each in alone]
+
+    def rises(key: str) -> list[float]:
+        usual = statistics.fmean(by_round(key))
+        return [(block[key] - base) / usual for block, base in zip(blocks, by_round(key), strict=True)]
+
+    slowdown, margin = mean_and_margin(rises("seconds"))
+    work_s = sum(block["steps"] * free["step_s"] - block["outside_s"] for block in blocks)
+    idle_s, alone_s = sum(by_round("idle_s")), sum(by_round("seconds"))
+    return {
+        "slowdown": slowdown,
+        "slowdown_low": slowdown - margin,
+        "slowdown_high": slowdown + margin,
+        "harvest": work_s / idle_s,
+        "net_gain": work_s / alone_s - slowdown,
+        "compute_slowdown": statistics.fmean(rises("compute_s")),
+        "bubble_share": idle_s / alone_s,
+        "iteration_ms": alone_s / len(alone) / iterations * 1000,
+        "timed_iterations": len(blocks) * iterations,
+        "free_step_ms": free["step_s"] * 1000,
+        "gpu_busy_share": free["gpu_busy_share"],
+        "weights_identical": all(
+            block["weights"] == each[0]["weights"] for block, each in zip(blocks, alone, strict=True)
+        ),
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    is_same = row["weights_identical"] and row["results_identical"] and row["losses_identical"] is not False
+    return [
+        *(row["case"], row["program"], row["control"]),
+        f"{row['slowdown']:.2%} ({row['slowdown_low']:.2%} to {row['slowdown_high']:.2%})",
+        "" if row["control"] == "paused" else f"{row['harvest']:.1%}",
+        *(f"{row['compute_slowdown']:+.2%}", str(is_same)),
+    ]
 
 
 def main() -> None:
     gpus = devices.visible_gpus()
-    cases = list(CONTROLS) if gpus else ["deepspeed", "torch", "random"]
+    cases = list(CASES) if gpus else ["torch-small", "deepspeed-small"]
+    programs = list(side_programs.PROGRAMS) if gpus else ["threads"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    tasks = ["resnet50-96"] if gpus else ["pagerank"]
-    parser.add_argument("--tasks", nargs="+", choices=workloads.NAMES, default=tasks, help="baselines use the first")
-    parser.add_argument("--scales", nargs="+", type=int, choices=range(1, 7), default=[1], help="of a stage's times")
-    parser.add_argument("--pairs", type=int, choices=range(2, 1000), metavar="N", default=8, help="pairs of blocks")
-    parser.add_argument("--baseline-pairs", type=int, choices=range(2, 1000), metavar="N", default=3)
+    parser.add_argument("--programs", nargs="+", choices=programs, default=programs, help="most cases use the first")
     parser.add_argument(
-        "--iterations", type=int, choices=range(1, 21), metavar="N", default=6, help="a block, at scale 1"
+        "--rounds", type=int, choices=range(2, 1000), metavar="N", help="by default 8, or 4 at paper scale"
     )
+    parser.add_argument("--with-blocks", action="store_true", help="add each block's times and bubbles to the JSON")
     parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
     with Bench(options, gpus[0] if gpus else f"cpu:{max(os.sched_getaffinity(0))}") as bench:
         bench.run()
-    if options.json:
-        common.print_json({name: getattr(bench, name) for name in ("trainers", "free", "rows", "failures")})
-    else:
-        header = ["Case", "Scale", "Task", "Control", "Slowdown (95%)", "Harvest", "Net gain", "Compute", "Same losses"]
-        cells = (
-            [
-                *(str(row[key]) for key in ("case", "scale", "task", "control")),
-                *rig.result_cells(row),
-                f"{row['compute_slowdown']:+.1%}" if "compute_slowdown" in row else "",
-                str(row["losses_identical"]),
-            ]
-            for row in bench.rows
-        )
-        common.print_markdown(header, list(cells))
+        if options.json:
+            common.print_json({"rows": bench.rows, "failures": bench.failures})
+        else:
+            header = ["Case", "Program", "Control", "Slowdown (95%)", "Harvest", "Compute", "Same results"]
+            common.print_markdown(header, list(map(_cells, bench.rows)))
     if bench.failures:
-        raise FreeRideError(f"these cases failed: {', '.join(bench.failures)}")
+        raise FreeRideError(f"these failed: {', '.join(bench.failures)}")
 
 
 if __name__ == "__main__":

@@ -21,9 +21,8 @@ from freeride.demo.comparison import Comparison
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
 from freeride.demo.processes import private_directory, running_agent
-from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled
+from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled, long_wait
 from freeride.hooks.forecast import WORTH_LENDING_NS
-from freeride.hooks.lender import Lender
 
 MANAGED_CONTROLS = ("freeride", "whole-steps", "sigstop")
 CONTROLS = (*MANAGED_CONTROLS, "none", "mps")
@@ -188,23 +187,19 @@ def time_on_free_device(device: str, name: str, program: Uncontrolled) -> dict[s
 
 def _warm_up(device: str, programs: dict[str, Uncontrolled], managed: Managed, pipelines: dict[str, Pipeline]) -> None:
     """This process plays a trainer in one long wait, until each task has got through its start-up."""
-    lenders = {
-        task: Lender(Paths.from_environment({"FREERIDE_DIR": str(path)}), device) for path, task in managed.values()
-    }
-    for lender in lenders.values():
-        lender.acquire()
-        lender.begin("start-up")
-    cold: list[Uncontrolled | Submitted] = [*programs.values(), *lenders]
+    waits = {task: contextlib.ExitStack() for _, task in managed.values()}
+    for path, task in managed.values():
+        waits[task].enter_context(long_wait(device, Paths.from_environment({"FREERIDE_DIR": str(path)})))
+    cold: list[Uncontrolled | Submitted] = [*programs.values(), *waits]
     while cold:
         time.sleep(0.1)
         for work in [work for work in cold if work.steps() >= WARM_STEPS]:
             cold.remove(work)
             if isinstance(work, Submitted):
-                lenders[work].end()
-                lenders[work].release()
+                waits[work].close()
             else:
                 work.hold()
-    for task in lenders:
+    for task in waits:
         task.hold()
     for pipeline in pipelines.values():
         pipeline.warm_up()

@@ -14,7 +14,7 @@ from freeride.demo.side_work import ENDLESS, StepCounter, StepFile, Submitted, U
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 CNNS = ("resnet18", "resnet50", "vgg19")
-NAMES = ("pagerank", "sgd", "resize", *CNNS, "resnet50-96", "generate", "resnet50-script", "finetune-script")
+NAMES = ("pagerank", "sgd", "resize", *CNNS, "generate", "resnet50-script", "finetune-script")
 
 
 def count_printed_steps(output: Callable[[], str]) -> int:
@@ -57,8 +57,6 @@ def prepare(name: str, directory: Path, *, on_gpu: bool) -> Workload:
     if name in CNNS:
         size = ["--batch", "64"] if on_gpu else ["--batch", "2", "--size", "32"]
         return Workload(["image-train", "--model", name, "--steps", ENDLESS, *size])
-    if name == "resnet50-96":  # at 64 images a step, a slow host does not keep the GPU busy, which flatters the harvest
-        return Workload(["image-train", "--model", "resnet50", "--steps", ENDLESS, "--batch", "96"])
     if name == "resnet50-script":
         return Workload([str(EXAMPLES / "resnet50_script.py"), "--steps", ENDLESS, "--batch", "64"], is_script=True)
     if name == "pagerank":

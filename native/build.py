@@ -9,15 +9,17 @@ from pathlib import Path
 SOURCE_DIR = Path(__file__).resolve().parent
 PACKAGE_SUBDIR = Path("freeride/bus/_native")
 
-WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-Werror"]
+# CI adds -Werror through CFLAGS. A user's compiler may warn of more, and that must not stop an install.
+WARNINGS = ["-Wall", "-Wextra", "-Wconversion"]
 # After CFLAGS, because the gate's dlsym is only correct as a tail call.
 REQUIRED = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-foptimize-sibling-calls", "-fvisibility=hidden", "-pthread"]
 # -Bsymbolic: the gate hands out its own wrappers, whoever else exports the driver's names.
 SHARED = ["-shared", "-fPIC", "-Wl,-Bsymbolic"]
 TARGETS = {
-    "libfreeride.so": (["page.c", "latch.c"], SHARED),
-    "libfreeride_gate.so": (["page.c", "gate/*.c"], [*SHARED, "-ldl"]),
-    "freeride-supervisor": (["page.c", "supervisor/*.c"], []),
+    "libfreeride.so": (["page/*.c"], SHARED),
+    "libfreeride_gate.so": (["page/*.c", "driver/*.c", "gate/*.c"], [*SHARED, "-ldl"]),
+    "libfreeride_guard.so": (["page/*.c", "driver/*.c", "guard/*.c"], [*SHARED, "-ldl"]),
+    "freeride-supervisor": (["page/*.c", "supervisor/*.c"], []),
 }
 
 
@@ -27,7 +29,7 @@ def build(root: Path) -> None:
         raise SystemExit(f"FreeRide needs a C compiler, and found no {compiler[0]!r}: install gcc or clang, or set CC")
     out_dir = root / PACKAGE_SUBDIR
     out_dir.mkdir(parents=True, exist_ok=True)
-    flags = [*WARNINGS, *shlex.split(os.environ.get("CFLAGS", "")), *REQUIRED]
+    flags = [*WARNINGS, *shlex.split(os.environ.get("CFLAGS", "")), *REQUIRED, f"-I{SOURCE_DIR}"]
     for name, (patterns, link_flags) in TARGETS.items():
         sources = [str(path) for pattern in patterns for path in sorted(SOURCE_DIR.glob(pattern))]
         subprocess.run([*compiler, *flags, *sources, *link_flags, "-o", str(out_dir / name)], check=True)

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 
 import hypothesis
 import pytest
@@ -9,7 +10,7 @@ from freeride.bus.page import Page
 from freeride.bus.paths import Paths, make_private
 from freeride.client import Client
 from freeride.demo.processes import running_agent
-from tests.helpers import CORE
+from tests.helpers import CORE, ROOT, STAND_IN_GPU
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
@@ -63,6 +64,30 @@ def page(paths):
     made.fields.heirs = 1
     yield made
     made.resign()
+
+
+@pytest.fixture(scope="session")
+def driver_dir(tmp_path_factory):
+    """Holds the stand-ins for the CUDA driver, for its kernel module, and for NVML."""
+    directory, sources = tmp_path_factory.mktemp("driver"), ROOT / "tests/stand_in"
+    build = ["cc", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"]
+    driver = directory / "libcuda.so.1"
+    subprocess.run([*build, "-Wl,-Bsymbolic,-soname,libcuda.so.1", sources / "driver.c", "-o", driver], check=True)
+    subprocess.run([*build, sources / "linked.c", driver, "-o", directory / "liblinked.so"], check=True)
+    subprocess.run([*build, sources / "kernel.c", "-o", directory / "libkernel.so"], check=True)
+    shutil.copy(sources / "pynvml.py", directory)
+    return directory
+
+
+@pytest.fixture
+def stand_in_gpu(driver_dir, tmp_path, monkeypatch):
+    """The processes that the test starts see one GPU, of 80 GiB."""
+    (tmp_path / "gpu").mkdir()
+    monkeypatch.setenv("STAND_IN_MEMORY", str(tmp_path / "gpu"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver_dir))
+    monkeypatch.setenv("PYTHONPATH", str(driver_dir), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return STAND_IN_GPU
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests/programs"
 LEDGER = f"{ROOT}/bench/careless_tasks.py:ledger"
 CORE = f"cpu:{max(os.sched_getaffinity(0))}"
+STAND_IN_GPU = "GPU-abababab-abab-abab-abab-abababababab"
 BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -1,6 +1,8 @@
 """The examples, as their first lines say to run them."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ from freeride.bus import devices
 from freeride.client import Client
 from freeride.demo.processes import running_agent
 from freeride.demo.side_work import Submitted
-from tests.helpers import ROOT, run_alone
+from tests.helpers import PROGRAMS, ROOT, cli, run_alone
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 LAUNCH = [sys.executable, "-m", "freeride", "launch", "--"]
@@ -67,6 +69,43 @@ def test_the_megatron_trainer_with_both_ranks_on_one_gpu():
             first.kill()
             last.kill()
         assert bubbles()[0] >= 9
+
+
+@pytest.mark.gpu
+def test_a_fine_tuning_script_finishes_in_the_bubbles_of_a_launched_deepspeed_job_over_nccl():
+    """Both ranks are on one GPU, which the second alone lends."""
+    as_two_hosts = (
+        'export LOCAL_RANK=0 NCCL_HOSTID=host$RANK; [ $RANK = 0 ] && export FREERIDE_DEVICE=cpu:9999; exec "$@"'
+    )
+    script = [sys.executable, "-u", PROGRAMS / "frameworks/uneven_pipeline.py"]
+    job = [*LAUNCH, *TORCHRUN, "--nproc-per-node=2", "--no-python", "sh", "-c", as_two_hosts, "sh", *script]
+    variables = os.environ | {"DS_ACCELERATOR": "cuda", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+    def start(folder, **more):
+        os.mkdir(folder)
+        with open(f"{folder}/out", "w") as out:
+            process = stack.enter_context(subprocess.Popen(job, cwd=folder, env=variables | more, stdout=out))
+        stack.callback(process.terminate)
+        return process
+
+    def losses_in(folder):
+        return list(dict.fromkeys(re.findall(r"loss (\d\.\d+)", Path(folder, "out").read_text())))
+
+    with contextlib.ExitStack() as stack:
+        alone = start("alone", FREERIDE_DISABLE="1")
+        start("launched")
+        subprocess.run([sys.executable, ROOT / "bench/inputs.py", "language_model", "model", "[4, 256]"], check=True)
+        tuning = [sys.executable, ROOT / "examples/finetune_script.py", "--model=model", "--out=tuned", "--steps=50"]
+        task_id = cli("submit", "--", *tuning).stdout.split()[0]
+        (task,) = Client().wait(task_id, timeout=200)
+        alone.terminate()
+        print(cli("status").stdout, Client().logs(task_id)[-300:])
+        (device,) = Client().status()["devices"]
+    assert (task["state"], task["attempts"], device["guarded"]) == ("done", 1, True)
+    assert Path("tuned/model.safetensors").exists()
+    count = min(len(losses_in("alone")), len(losses_in("launched")))
+    assert count > 20
+    assert losses_in("alone")[:count] == losses_in("launched")[:count]
 
 
 @pytest.mark.lane("untimed")

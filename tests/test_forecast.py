@@ -14,7 +14,7 @@ def taught(lengths_ms, periods_ms=None, expected_ms=0):
 
 
 def test_an_unseen_wait_has_no_forecast():
-    assert Site().forecast(0, 5) == (0, 0, False)
+    assert Site().forecast(0, 5) == (0, 0, False, 0)
 
 
 def test_one_freak_is_ignored_but_two_are_believed():
@@ -37,9 +37,9 @@ def test_a_wait_with_a_steady_length_is_forecast_by_its_length():
 
 
 def test_a_wait_is_erratic_only_if_a_cautious_forecast_would_often_waste_much():
-    assert taught([20, 21] * 6).forecast(0, 0) == (20 * MS, 0, False)
+    assert taught([20, 21] * 6).forecast(0, 0) == (20 * MS, 0, False, MS)
     assert not taught([20] * 10 + [500, 900]).forecast(0, 0).is_erratic
-    assert taught([10, 14, 18, 22, 26, 30] * 2).forecast(0, 0) == (10 * MS, 0, True)
+    assert taught([10, 14, 18, 22, 26, 30] * 2).forecast(0, 0) == (10 * MS, 0, True, 16 * MS)
 
 
 def test_a_transfer_takes_about_the_least_that_such_a_call_took_and_a_tiny_one_nothing():

@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 
 from freeride.bus import devices
-from freeride.bus.paths import Paths
 from freeride.demo.processes import private_directory, running_agent
-from freeride.demo.side_work import ENDLESS, Submitted, rmat_edges
-from freeride.hooks.lender import Lender
+from freeride.demo.side_work import ENDLESS, Submitted, long_wait, rmat_edges
 from tests.helpers import CORE, PROGRAMS, eventually
 
 DEEPSPEED = ["data-parallel", "zero-1", "bf16", "fp16", "tied", "checkpointing", "dynamic-shape"]
@@ -22,19 +20,14 @@ VARIANTS = [
     *(f"torch:{case}" for case in ["gpipe", "interleaved", "zero-bubble", "zero-bubble-v"]),
 ]
 MEGATRON = [f"megatron:{case}" for case in ["tensor-parallel", "interleaved", "overlapped"]]
-LATE = ["deepspeed:plain:late", "torch:1f1b:late", "megatron:1f1b:late"]
-OTHER_MAIL = ["deepspeed:plain:lost", "torch:1f1b:udp"]
+NOTIFIED = ["deepspeed:plain:notified", "torch:1f1b:notified", "megatron:1f1b:notified"]
+OTHER_TRANSPORTS = ["deepspeed:plain:lost", "torch:1f1b:udp"]
 TIMED = ["deepspeed:timed", "torch:timed"]
 
 
 def steps_once_started(task, device):
-    """This process plays a trainer in one long wait, and its link then keeps the task from being evicted."""
-    lender = Lender(Paths.from_environment(), device)
-    lender.acquire()
-    lender.begin("start-up")
-    eventually(task.steps, 120)
-    lender.end()
-    lender.release()
+    with long_wait(device):
+        eventually(task.steps, 120)
     time.sleep(0.3)
     return task.steps()
 
@@ -63,7 +56,7 @@ def train(cases, device, accelerator):
 @pytest.fixture(scope="module")
 def on_cpu():
     # Megatron goes last, since it has torch's CUDA calls redirected.
-    return train([*VARIANTS, *TIMED, *OTHER_MAIL, *LATE, *MEGATRON], CORE, "cpu")
+    return train([*VARIANTS, *TIMED, *OTHER_TRANSPORTS, *NOTIFIED, *MEGATRON], CORE, "cpu")
 
 
 def assert_lent_and_unharmed(ranks, case):
@@ -75,14 +68,7 @@ def assert_lent_and_unharmed(ranks, case):
     assert counts[-1] >= counts[0] + len(counts) - 1
 
 
-def assert_posts_late_but_never_a_send(ranks, case):
-    posted_late = ranks[1][case]["posted_late"]
-    assert {name for name, _ in posted_late} >= {"recv", "all_reduce"}
-    assert not any(name == "send" or holds_a_send for name, holds_a_send in posted_late)
-    assert not any(ranks[rank][case]["posted_late"] for rank in (0, 2, 3))  # they have no agent
-
-
-@pytest.mark.parametrize("case", [*VARIANTS, *MEGATRON, *LATE, *OTHER_MAIL])
+@pytest.mark.parametrize("case", [*VARIANTS, *MEGATRON, *NOTIFIED, *OTHER_TRANSPORTS])
 def test_losses_and_weights_are_identical_through_train_eval_train(on_cpu, case):
     assert_lent_and_unharmed(on_cpu[0], case)
 
@@ -91,10 +77,12 @@ def test_a_side_task_advances(on_cpu):
     assert on_cpu[1] > 100
 
 
-@pytest.mark.parametrize("case", [*LATE, *OTHER_MAIL])
-def test_calls_are_posted_late_with_notices_or_without(on_cpu, case):
-    assert_posts_late_but_never_a_send(on_cpu[0], case)
-    assert (on_cpu[0][1][case]["heard"] > 0) == (not case.endswith("lost"))
+@pytest.mark.parametrize("case", [*NOTIFIED, *OTHER_TRANSPORTS])
+def test_peers_notify_a_rank_that_has_a_task_and_it_then_gives_long_slices(on_cpu, case):
+    seen = on_cpu[0][1][case]
+    assert (seen["heard"] > 0) == (not case.endswith("lost"))
+    assert seen["long_slices"] > 0 or case.endswith("lost")
+    assert not any(on_cpu[0][rank][case]["heard"] for rank in (0, 2, 3))  # they have no agent
 
 
 @pytest.mark.parametrize("case", TIMED)
@@ -109,9 +97,9 @@ def test_the_bubble_share_of_1f1b_is_as_in_theory(on_cpu, case):
 @pytest.mark.parametrize(
     "cases",
     [
-        [LATE[0], "deepspeed:zero-1", "deepspeed:fp16", "deepspeed:tied", "deepspeed:dynamic-shape"],
-        [LATE[1], "torch:gpipe", "torch:interleaved", "torch:zero-bubble"],
-        [LATE[2], *MEGATRON],
+        [NOTIFIED[0], "deepspeed:zero-1", "deepspeed:fp16", "deepspeed:tied", "deepspeed:dynamic-shape"],
+        [NOTIFIED[1], "torch:gpipe", "torch:interleaved", "torch:zero-bubble"],
+        [NOTIFIED[2], *MEGATRON],
     ],
     ids=["deepspeed", "torch", "megatron"],
 )
@@ -120,5 +108,6 @@ def test_real_nccl_with_four_ranks_on_one_gpu(cases):
     for case in cases:
         assert_lent_and_unharmed(ranks, case)
     assert ranks[1][cases[0]]["heard"] > 0
-    assert_posts_late_but_never_a_send(ranks, cases[0])
+    assert ranks[1][cases[0]]["long_slices"] > 0
+    assert (ranks[1][cases[0]]["fused"] > 0) == (not cases[0].startswith("deepspeed"))
     assert side_steps > 20

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -11,24 +12,14 @@ from freeride.bus import native
 from tests.helpers import PROGRAMS, ROOT, gate_environment, trainer
 
 
-@pytest.fixture(scope="module")
-def driver_dir(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("driver")
-    build = ["cc", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"]
-    driver = directory / "libcuda.so.1"
-    subprocess.run(
-        [*build, "-Wl,-Bsymbolic,-soname,libcuda.so.1", ROOT / "tests/stand_in/driver.c", "-o", driver], check=True
-    )
-    subprocess.run([*build, ROOT / "tests/stand_in/linked.c", driver, "-o", directory / "liblinked.so"], check=True)
-    return directory
-
-
 @pytest.fixture
 def run_case(page, driver_dir):
     def run(*arguments, **variables):
         environment = os.environ | gate_environment(page) | {"LD_LIBRARY_PATH": str(driver_dir)} | variables
         command = [sys.executable, PROGRAMS / "stand_in_cases.py", *arguments]
-        return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True, timeout=60).stdout)
+        result = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=60)
+        run.stderr = result.stderr.decode()
+        return json.loads(result.stdout)
 
     return run
 
@@ -42,6 +33,8 @@ def run_case(page, driver_dir):
         ("per_thread_stream", 1),
         ("two_streams", 2),
         ("captured_graph", 4),
+        ("updated_graph", 4),
+        ("conditional_graph", 4),
     ],
 )
 def test_a_close_stops_a_deep_queue(run_case, case, most_after_close):
@@ -62,8 +55,34 @@ def test_waits_are_spaced_by_learned_gpu_time(run_case, kernel_us, fewest, most)
     assert seen["slipped_through"] == 0
 
 
-def test_a_long_launch_waits_for_the_next_lease_when_this_one_is_closing(run_case):
-    assert run_case("long_launch_near_a_close") == {"ran": {"100": 5, "1000": 0}, "long_launch_us": 700}
+def test_a_long_launch_starts_only_if_it_fits_in_what_is_left_of_the_lease(run_case):
+    assert run_case("long_launch_near_a_close") == {"100": 5, "1000": 5, "5000": 0}
+
+
+def test_no_kind_of_copy_goes_round_the_gate(run_case):
+    names = re.findall(r"RARE\((cu\w+)\)", (ROOT / "tests/stand_in/driver.c").read_text())
+    assert len(names) > 20
+    assert run_case("rare_copies", *names) == []
+
+
+def test_a_context_of_the_programs_own_is_made_in_a_bubble(run_case):
+    assert run_case("made_context") == [False, True]
+
+
+def test_a_newer_driver_gets_a_warning_and_keeps_the_wrappers_that_still_fit(run_case):
+    assert run_case("newer_cuda", STAND_IN_VERSION="14010") == [True, False]
+    assert "the driver is for CUDA 14.1" in run_case.stderr
+    assert "a newer cuMemAlloc" in run_case.stderr
+    run_case("made_context")
+    assert run_case.stderr == ""
+
+
+def test_memory_counts_for_as_long_as_it_is_mapped(run_case):
+    assert run_case("mapped_memory") == [100] * 6 + [0]
+
+
+def test_a_child_with_an_environment_of_its_own_is_gated_too(run_case):
+    assert run_case("child_with_its_own_environment") == [f"{native.GATE_LIBRARY} 1 1\n"] * 3
 
 
 def test_a_large_copy_is_held_and_split(run_case):

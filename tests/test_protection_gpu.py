@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from freeride.bus import devices, mps
@@ -26,7 +27,8 @@ def gpu():
 
 
 def gpu_trainer(gpu, **environment):
-    return Child([PROGRAM, "trainer", gpu], environment, talks=True, end_signal=signal.SIGINT)
+    launch = ["-m", "freeride", "launch", "--", sys.executable]
+    return Child([*launch, PROGRAM, "trainer", gpu], environment, talks=True, end_signal=signal.SIGINT)
 
 
 def tell(trainer, line):
@@ -78,10 +80,32 @@ def test_tasks_share_a_gpu_and_go_when_the_trainer_grows_or_ends(gpu):
         assert lines == [str(number) for number in range(1, len(lines) + 1)]
 
 
+def test_with_the_agent_stopped_a_trainer_grows_and_a_second_launch_starts(gpu):
+    client = Client()
+    with running_agent([gpu], "--max-slowdown=off") as agent, gpu_trainer(gpu) as trainer:
+        room_gib = eventually(lambda: client.status()["devices"][0]["room_bytes"]) // G
+        half = room_gib // 2 - 2
+        tasks = [client.submit([sys.executable, PROGRAM, "holds", half], gpu_memory=f"{half + 1}G") for _ in range(2)]
+        eventually(lambda: all(map(client.logs, tasks)))
+        agent.process.send_signal(signal.SIGSTOP)
+        try:
+            assert tell(trainer, devices.gpu_memory(gpu).free_bytes - G // 8) == "grown"  # too little for a context
+            second = f"import cupy; cupy.ones({half * G}, 'uint8').sum().item()"
+            subprocess.run(
+                [sys.executable, "-c", second], env=psutil.Process(trainer.process.pid).environ(), check=True
+            )
+            assert tell(trainer, 2 * half * G) == "grown"
+        finally:
+            agent.process.send_signal(signal.SIGCONT)
+        eventually(lambda: all(task_status(client, each)["state"] == "queued" for each in tasks))
+
+
 def test_nvml_catches_a_task_that_sheds_the_library(gpu):
     client = Client()
     with running_agent([gpu]), gpu_trainer(gpu):
-        command = ["env", "-u", "LD_PRELOAD", sys.executable, PROGRAM, "holds", 3]
+        # The gate gives its variables to every child but those of system().
+        shed = f"import os; del os.environ['LD_PRELOAD']; os.system('{sys.executable} {PROGRAM} holds 3')"
+        command = [sys.executable, "-c", shed]
         (status,) = client.wait(client.submit(command, gpu_memory="2G", retries=2), timeout=60)
     assert (status["state"], status["attempts"]) == ("failed", 1)
     assert "over its GPU memory limit of 2.0G" in status["reason"]

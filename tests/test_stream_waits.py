@@ -1,239 +1,178 @@
-"""Late posting and notices, with a real page and real sockets. The test's own thread plays the GPU."""
+"""When a wait under NCCL is lent, and with what time slice. The policy is pure, so time here is a number."""
 
-import os
-import socket
-import threading
-import time
-from types import SimpleNamespace
+import random
 
-import msgpack
 import pytest
 
-from freeride.agents.policy.lending import MIN_OVERDUE_NS
-from freeride.hooks import stream_waits, waits
+from freeride.hooks import waits
 from freeride.hooks.forecast import Site, TransferTime
-from freeride.hooks.link import Link
-from freeride.hooks.neighbours import Neighbours
-from freeride.hooks.stream_waits import READY, Exchange, StreamWait
-from freeride.hooks.waits import Track
-from tests.helpers import CORE, eventually
-from tests.programs.frameworks.host_latch import HostLatch
+from freeride.hooks.waits import Arrival, Close, Offer, Revise, Sharing, StreamWait, Transfer
 
+pytestmark = pytest.mark.lane("untimed")
 MS = 10**6
-pytestmark = pytest.mark.lane("sleepy")
+START_NS = 1000 * MS
+ISOLATED, NO_SLICES, MPS = Sharing(False, True), Sharing(False, False), Sharing(True, True)
+LARGE_BYTES = 2**25
 
 
-@pytest.fixture
-def link(page, paths):
-    made = Link.find(paths, CORE)
-    yield made
-    made.drop()
-
-
-def draw_stop():
-    return HostLatch().draw(0)
-
-
-def taught(*lengths_ms):
+def taught(*lengths_ms, notified=False):
     site = Site()
     for length_ms in lengths_ms:
         site.record(length_ms * MS, 0, 0)
+    site.trust_in_notifications = int(notified)
     return site
 
 
-def arrived(link, site, due_ns=None, size_bytes=4, late=True):
-    wait = StreamWait(Track(), link, site, Exchange(TransferTime(size_bytes), due_ns, late))
-    if late:
-        wait.plan_late_post(draw_stop)
-    wait.arrive()
-    return wait
+class Peer:
+    """One transfer, and what its peer has said."""
+
+    def __init__(self, size_bytes=4, *, is_send=False, notifies=True, takes_ms=None):
+        self.said, time = None, TransferTime(size_bytes)
+        if takes_ms:
+            time.record(takes_ms * MS * 4 // 5)
+        self.transfer = Transfer(time, is_send, lambda: self.said, notifies, START_NS)
+
+    def comes(self, after_ms):
+        self.said = Arrival(START_NS + after_ms * MS, has_come=True)
+        return self.said.at_ns
 
 
-def held_ms(wait):
-    wait._stop.queue()
-    return (time.monotonic_ns() - wait.start_ns) / MS
+def begin(site, own, others=(), sharing=ISOLATED):
+    wait = StreamWait(site, [each.transfer for each in own], [each.transfer for each in others], sharing)
+    return wait, carry_out(wait, wait.arrive(START_NS, 0))
 
 
-def test_with_no_notice_a_call_is_posted_a_little_before_its_forecast_ends(link, page):
-    wait = arrived(link, taught(*[200] * 8), due_ns=lambda: None)
-    assert page.owner == 1
-    assert 190 * MS < page.open_bubble().forecast_ns < 200 * MS
-    assert 190 < held_ms(wait) < 2000
+def carry_out(wait, command):
+    wait.is_open = isinstance(command, Offer) or (wait.is_open and not isinstance(command, Close))
+    return command
 
 
-def test_a_notice_closes_the_bubble_and_posts_the_call_at_once(link, page):
-    news = [None]
-    wait = arrived(link, taught(*[9000] * 8), due_ns=lambda: news[0])
-    threading.Timer(0.05, lambda: (news.insert(0, READY), wait.hear())).start()
-    assert 50 <= held_ms(wait) < 4000
-    assert page.open_bubble() is None
+def test_a_notified_wait_has_a_long_slice_until_its_peer_comes():
+    peer = Peer()
+    wait, offer = begin(taught(*[200] * 8, notified=True), [peer])
+    assert offer == Offer(200 * MS, 0, 0, takes_turns=True, slice_ns=waits.NOTIFIED_SLICE_NS, is_notified=True)
+    assert isinstance(wait.update(peer.comes(50)), Close)
+    assert wait.look_at_ns == 0
 
 
-def test_a_neighbour_that_has_already_come_is_not_waited_for(link, page):
-    wait = arrived(link, taught(*[9000] * 8), due_ns=lambda: READY)
-    assert held_ms(wait) < 4000
-    assert page.fields.bubble_count == page.epoch % 2 == 0
+def test_a_peer_that_has_already_come_is_not_waited_for():
+    (peer := Peer()).comes(-5)
+    assert isinstance(begin(taught(*[200] * 8, notified=True), [peer])[1], Close)
 
 
-def test_a_promise_moves_the_end_of_an_erratic_wait(link, page):
-    news, site = [None], taught(*range(100, 220, 10))
-    assert not arrived(link, site, due_ns=lambda: None)._stop  # no notice has come yet
-    page.close()
-    site.trust_in_notices = 1
-    wait = arrived(link, site, due_ns=lambda: news[0])
-    news[0] = wait.start_ns + 400 * MS
-    wait.hear()
-    assert 390 * MS < page.open_bubble().forecast_ns < 400 * MS
-    assert held_ms(wait) > 390
+def test_a_receive_for_our_send_takes_the_gpu_back_and_the_rest_of_the_wait_is_lent_again():
+    send, receive = Peer(LARGE_BYTES, is_send=True, takes_ms=3), Peer(LARGE_BYTES, takes_ms=3)
+    wait, offer = begin(taught(*[200] * 8, notified=True), [send, receive])
+    assert offer.slice_ns == waits.NOTIFIED_SLICE_NS
+    assert isinstance(carry_out(wait, wait.update(send.comes(50))), Close)
+    assert wait.look_at_ns == START_NS + 53 * MS
+    assert carry_out(wait, wait.update(wait.look_at_ns)).forecast_ns == 147 * MS
+    assert isinstance(wait.update(receive.comes(190)), Close)
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    simulated = SimpleNamespace(now_ns=MS)
-    for module in (waits, stream_waits):
-        monkeypatch.setattr(module, "monotonic_ns", lambda: simulated.now_ns)
-    return simulated
+def test_a_send_that_is_still_under_way_delays_the_bubble():
+    (earlier := Peer(LARGE_BYTES, is_send=True, takes_ms=3)).comes(-100)
+    wait, command = begin(taught(*[200] * 8, notified=True), [Peer()], [earlier])
+    assert isinstance(command, Close)
+    assert wait.update(wait.look_at_ns).forecast_ns == 197 * MS
 
 
-def delays_ms(link, clock, lengths_ms, seen_after_ms=0.25, site=None):
-    """What late posts add to waits of these lengths, and None for each that is posted at once.
+def test_a_small_send_does_not_keep_a_fused_wait_from_ending():
+    send, receive = Peer(is_send=True), Peer()
+    wait, _ = begin(taught(*[200] * 8, notified=True), [send, receive])
+    assert isinstance(wait.update(receive.comes(50)), Close)
+    assert wait.look_at_ns == 0
 
-    A call that finds the others there is seen to end `seen_after_ms` after it is posted.
+
+def test_a_promise_moves_the_end_of_an_erratic_wait():
+    peer = Peer()
+    wait, offer = begin(taught(*range(100, 220, 10), notified=True), [peer])
+    assert offer.erratic_after_ns  # it is lent to its very end
+    peer.said = Arrival(START_NS + 400 * MS, has_come=False)
+    assert wait.update(START_NS + MS) == Revise(START_NS + 400 * MS)
+
+
+@pytest.mark.parametrize(
+    ("site", "parts", "sharing", "slice_ms"),
+    [
+        (taught(*[640] * 8), 1, ISOLATED, 64),
+        (taught(*[640] * 3), 1, ISOLATED, 10),
+        (taught(*range(640, 1240, 50)), 1, ISOLATED, 690 / 64),
+        (taught(*[640] * 8), 2, ISOLATED, 10),
+        (taught(*[40] * 3), 1, ISOLATED, 0),
+        (taught(*[640] * 8), 1, NO_SLICES, 0),
+        (taught(*[640] * 8), 1, MPS, 0),
+    ],
+    ids=["steady", "new", "erratic", "fused", "short", "no slices", "mps"],
+)
+def test_with_no_notifications_the_slice_is_long_only_where_a_surprise_is_rare(site, parts, sharing, slice_ms):
+    own = [Peer(LARGE_BYTES, is_send=bool(index), notifies=False, takes_ms=1) for index in range(parts)]
+    wait, offer = begin(site, own, sharing=sharing)
+    offer = wait.update(wait.look_at_ns) if wait.look_at_ns else offer
+    assert (offer.slice_ns, offer.takes_turns) == (slice_ms * MS, sharing is not MPS)
+
+
+def run_unnotified(lengths_ms, seen_after_ms=0.1):
+    """For each wait: how many ms the task delayed it, and whether its slice was long.
+
+    A peer that comes during a lease is met when the slice or the lease ends. That is seen `seen_after_ms` later.
     """
-    site, found = site or Site(), []
+    site, found = Site(), []
     for length_ms in lengths_ms:
-        wait = StreamWait(Track(), link, site, Exchange(TransferTime(4), None, True))
-        stop = wait.plan_late_post(lambda: SimpleNamespace(opened_ns=0, open_at=lambda _: None))
-        due_ns = clock.now_ns + int(length_ms * MS)
-        wait.arrive()
-        link.page.revoke(link.page.fields.word)  # as the task's supervisor would
-        if stop:
-            stop.opened_ns = wait._post_by_ns
-        clock.now_ns = max(due_ns, wait._post_by_ns + int(seen_after_ms * MS))
-        wait.leave()
-        found.append((clock.now_ns - due_ns) / MS if stop else None)
+        wait, offer = begin(site, [Peer(notifies=False)])
+        came_ns, slice_ns = int(length_ms * MS), offer.slice_ns or waits.DRIVERS_SLICE_NS
+        next_turn_ns = came_ns + -came_ns % slice_ns
+        end_ns = min(next_turn_ns, offer.forecast_ns) + int(seen_after_ms * MS) if came_ns < offer.forecast_ns else 0
+        end_ns = max(came_ns, end_ns, min(offer.forecast_ns, came_ns) + int(seen_after_ms * MS))
+        wait.leave(START_NS + end_ns, had_a_lease=came_ns < offer.forecast_ns and next_turn_ns < offer.forecast_ns)
+        found.append(((end_ns - came_ns) / MS, slice_ns == waits.STEADY_SLICE_NS))
     return found
 
 
-def test_a_steady_wait_that_is_known_is_always_posted_late_and_never_delayed(link, clock):
-    assert delays_ms(link, clock, [40] * 200) == [None] * 4 + [0] * 196
+def test_a_steady_wait_always_has_a_long_slice_and_is_never_delayed():
+    runs = run_unnotified([400] * 200)
+    assert [is_long for _, is_long in runs] == [False] * 4 + [True] * 196
+    assert max(delay_ms for delay_ms, _ in runs) == 0
 
 
-def test_a_long_first_run_does_not_become_the_forecast(link, clock):
-    assert not any(delays_ms(link, clock, [47] + [41] * 50))
+def test_a_wait_that_shrinks_meets_a_long_slice_too_soon_only_once():
+    runs = run_unnotified([400] * 20 + [300] * 50)[20:]
+    assert [delay_ms > 7 for delay_ms, _ in runs] == [True] + [False] * 49
+    assert runs[-10:] == [(0, True)] * 10
 
 
-def test_a_wait_that_shrinks_is_delayed_only_twice(link, clock):
-    delays = delays_ms(link, clock, [40] * 20 + [30] * 50)
-    assert sum(map(bool, delays)) == 2
-    assert delays[-10:].count(0) >= 9
+@pytest.mark.parametrize("seen_after_ms", [0.25, 0.75, 1.5])
+def test_on_a_slow_host_the_delay_does_not_ratchet_up(seen_after_ms):
+    runs = run_unnotified([40] * 20 + [30] * 2000, seen_after_ms)
+    assert max(delay_ms for delay_ms, _ in runs[60:]) <= seen_after_ms
 
 
-def test_where_a_late_call_cannot_be_told_from_a_timely_one_the_delay_stays_bounded(link, clock):
-    delays = delays_ms(link, clock, [40] * 20 + [30] * 400, seen_after_ms=0.75)
-    assert max(filter(None, delays[60:])) < 1
+def test_waits_that_vary_by_half_are_delayed_by_less_than_a_hundredth():
+    draws = random.Random(0)
+    lengths_ms = [400 * draws.uniform(0.5, 1.5) for _ in range(1000)]
+    assert sum(delay_ms for delay_ms, _ in run_unnotified(lengths_ms)) < 0.01 * sum(lengths_ms)
 
 
-def test_a_forecast_that_is_still_settling_asks_for_no_notices(link, clock):
-    site = Site()
-    for length_ms in (47.7, 45.7, 43.7, *[41.7] * 20):
-        delays_ms(link, clock, [length_ms], site=site)
-        assert not StreamWait(Track(), link, site, Exchange(TransferTime(4), None, True)).wants_notices()
+def test_the_turns_that_a_task_took_at_its_end_are_not_learned_as_the_wait():
+    for sharing, learned_ms in ((ISOLATED, 47 - 3 * 2.048), (MPS, 47)):
+        wait, _ = begin(site := Site(), [Peer(notifies=False)], sharing=sharing)
+        wait.leave(START_NS + 47 * MS, had_a_lease=True)
+        assert site.longest_ns == pytest.approx(learned_ms * MS, abs=MS / 10)
 
 
-@pytest.mark.parametrize(("shares_mps", "learned_ms"), [(False, 41), (True, 47)])
-def test_the_turns_that_a_task_took_at_its_end_are_not_learned_as_the_wait(link, page, clock, shares_mps, learned_ms):
-    page.fields.shares_mps = shares_mps
-    wait = arrived(link, site := Site())
-    page.lend(page.epoch, time.monotonic_ns() + 60_000 * MS)
-    clock.now_ns += 47 * MS
-    wait.leave()
-    assert site.longest_ns == pytest.approx(learned_ms * MS, abs=MS / 10)
-
-
-@pytest.mark.parametrize("length_ms", [8, 12, 20, 45])
-def test_a_first_run_that_was_learned_too_short_does_not_make_a_steady_wait_erratic(link, page, clock, length_ms):
-    site, cut_short = Site(), 0
-    for _ in range(12):
-        wait = arrived(link, site, late=False)
-        page.revoke(page.fields.word)
-        if length_ms * MS > page.open_bubble().forecast_ns + page.fields.transfer_ns + MIN_OVERDUE_NS:
-            page.lend(page.epoch, time.monotonic_ns() + 60_000 * MS)  # as the agent would
-            cut_short += 1
-        clock.now_ns += length_ms * MS
-        wait.leave()
-        assert not wait.wants_notices()
-    assert cut_short <= 1
-
-
-def test_notices_are_wanted_once_a_wait_has_twice_ended_early(link):
+def test_under_mps_notifications_are_wanted_once_a_large_call_has_twice_ended_early():
     site, wanted = taught(*[9000] * 12), []
     for _ in range(2):
-        (wait := arrived(link, site, late=False)).leave()
-        wanted.append(wait.wants_notices())
+        wait, _ = begin(site, [Peer(LARGE_BYTES, notifies=False, takes_ms=1)], sharing=MPS)
+        wait.leave(START_NS + 20 * MS, had_a_lease=False)
+        wanted.append(wait.wants_notifications())
     assert wanted == [False, True]
 
 
-def test_a_call_is_posted_at_once_if_the_agent_has_gone_by_the_time_the_gpu_gets_there(link):
-    wait = StreamWait(Track(), link, taught(*[9000] * 8), Exchange(TransferTime(4), None, True))
-    stop = wait.plan_late_post(draw_stop)
-    link.drop()
-    wait.arrive()
-    assert stop.opened_ns
-
-
-def test_a_call_that_is_all_transfer_is_not_lent(link, page):
-    site, gradients = Site(), TransferTime(2**30)
+def test_a_call_that_is_all_transfer_is_not_lent():
+    site, gradients = Site(), Peer(2**30, notifies=False)
     for _ in range(5):
-        wait = StreamWait(Track(), link, site, Exchange(gradients, None, True))
-        stop = wait.plan_late_post(draw_stop)
-        wait.arrive()
-        assert (page.owner, stop) == (0, None)
-        time.sleep(0.02)
-        assert not wait.has_stalled() or time.monotonic_ns() - wait.start_ns > 50 * MS
-        wait.leave()
-
-
-@pytest.fixture
-def pair(page, paths):
-    sender, listener = Neighbours(paths, 0, lambda: None), Neighbours(paths, 1, lambda: None)
-    assert not sender.mail.refresh(listen=False)
-    listener.mail.refresh(listen=True)
-    assert sender.mail.refresh(listen=False)
-    yield sender, listener
-    listener.mail.refresh(listen=False)
-
-
-def test_notices_are_matched_by_count_and_a_lost_one_spoils_no_other(pair, monkeypatch):
-    sender, listener = pair
-    first, second, third = (listener.expect(1, "", [0]) for _ in range(3))
-    with monkeypatch.context() as lossy:
-        lossy.setattr(sender.mail, "send", lambda *_: None)
-        sender.tell(1, "", [1])
-    sender.tell(1, "", [1])
-    eventually(lambda: second() == READY)
-    assert (first(), third(), listener.expect(2, "", [0])()) == (None, None, None)
-
-
-def test_steady_work_before_a_send_is_promised_as_a_duration(pair):
-    sender, listener = pair
-    for batch in range(1, 13):
-        sender.promise(batch, "wait")
-        time.sleep(0.02)
-        sender.tell(batch, "", [1])
-    due_ns, start_ns = listener.expect(13, "", [0]), time.monotonic_ns()
-    sender.promise(13, "wait")
-    assert eventually(due_ns) >= start_ns + 20 * MS
-
-
-def test_garbage_is_ignored_and_a_rank_that_stops_listening_is_sent_nothing(pair, paths):
-    sender, listener = pair
-    (name,) = (name for name in os.listdir(paths.live) if name.endswith("-1"))
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as other:
-        for data in (b"\xc1", msgpack.packb([1]), msgpack.packb([[], {}, 3, 4, "x"]), bytes(2000)):
-            other.sendto(data, str(paths.live / name))
-    sender.tell(1, "", [1])
-    due_ns = listener.expect(1, "", [0])
-    eventually(lambda: due_ns() == READY)
-    listener.mail.refresh(listen=False)
-    assert not sender.mail.refresh(listen=False)
+        wait, offer = begin(site, [gradients])
+        assert offer is None or (offer.forecast_ns == 0 and offer.transfer_ns >= 20 * MS)
+        assert not wait.has_stalled(START_NS + 20 * MS)
+        wait.leave(START_NS + 20 * MS, had_a_lease=False)

@@ -61,7 +61,12 @@ class TorchTrainer(_PlainTrainer):
         super().wrap_compute(patches, wrap)
         for label in ("forward", "backward"):
             name = f"{label}_one_chunk"
-            patches.set(self._pipeline_stage, name, wrap(label, getattr(self._pipeline_stage, name)))
+            run = vars(self._pipeline_stage).get(name, functools.partial(self._call_the_class, name))
+            patches.set(self._pipeline_stage, name, wrap(label, run))
+
+    def _call_the_class(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Looked up at each call, since the hooks wrap the class later."""
+        return getattr(type(self._pipeline_stage), name)(self._pipeline_stage, *args, **kwargs)
 
     def wrap_waits(self, patches: Patches, wrap: Wrapper) -> None:
         from torch.distributed.pipelining import schedules

@@ -1,168 +1,179 @@
-"""A rank of the demo's kind, with another framework, transport or timing: KIND PLAN STAGE RENDEZVOUS_FILE."""
+"""A rank of the rig for pipelines.py: FRAMEWORK PLAN STAGE RENDEZVOUS_FILE. It takes orders as the demo's ranks do."""
 
+import hashlib
 import random
 import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
+sys.path.append(str(Path(__file__).parent))
 
-from freeride.bus.paths import Paths
+import frameworks
+import script
+import torch
+from board import Board
+from real_stage import RealStage
+from stand_in import StandIn
+
+import freeride
+from freeride.bus.paths import Paths, make_private
 from freeride.demo import rank
 from freeride.demo.engine import DeepSpeedTrainer, Trainer
 from freeride.demo.plan import Plan
-from freeride.hooks.forecast import Forecast, Site
-from freeride.hooks.lender import Lender
-from freeride.hooks.lender import _lenders as lenders
-from freeride.hooks.link import Link
+from freeride.demo.side_work import long_wait
+from freeride.hooks.forecast import Sites
+from freeride.hooks.lender import lender_for
 from freeride.hooks.patches import Patches
-from freeride.hooks.stream_waits import StreamWait
-from freeride.hooks.waits import Wait
+from freeride.hooks.peers.notifications import Peers
 from freeride.hooks.watcher import watcher
-
-sys.path.append(str(Path(__file__).parent))
 
 SPREAD = 0.5
 STRAGGLER_FACTOR, STRAGGLER_CHANCE = 3, 0.01
-PADDING_WIDTH = 1536
-PROFILED_ITERATIONS = 4
+TRAINERS = {"deepspeed": DeepSpeedTrainer, "torch": frameworks.TorchTrainer, "megatron": frameworks.MegatronTrainer}
+
+
+class Padding:
+    """Matrix products, by which the real stage's computations are made as long as a case asks."""
+
+    def __init__(self, on_gpu: bool, read_clock: Callable[[], Any]) -> None:
+        self._products: list[tuple[float, torch.Tensor, torch.Tensor]] = []
+        for width in (4096, 1536) if on_gpu else (256,):
+            matrix = torch.rand(width, width, device="cuda" if on_gpu else "cpu")
+            stopwatch, product = rank.Stopwatch(read_clock), torch.empty_like(matrix)
+            for _ in range(20):
+                stopwatch.wrap("", torch.mm)(matrix, matrix, out=product)
+            product.sum().item()
+            self._products.append((statistics.median(stopwatch.seconds()[""]), matrix, product))
+
+    def add(self, seconds: float) -> None:
+        for length_s, matrix, product in self._products:
+            times, seconds = divmod(max(0.0, seconds), length_s)
+            for _ in range(int(times)):
+                torch.mm(matrix, matrix, out=product)
 
 
 class BenchRank(rank.Rank):
     def __init__(self, plan: Plan, stage: int, trainer: Trainer) -> None:
         super().__init__(plan, stage, trainer)
+        (self._real_rank,) = plan.real_stages
+        job = Path(sys.argv[-1]).parent.name
+        self._board = Board(f"{Paths.from_environment().live}/board-{job}", len(plan.devices))
+        self._steps: list[script.Step] = []
+        self._seconds: dict[str, float] = {}
         self._draws: random.Random | None = None
-        self._saved_draws: Any = None
-        self._handicap = Patches()
-        self._stretch = 1.0
+        self._sites: dict[str, Sites] = defaultdict(Sites)
+        self._patches = Patches()
+        self._hooks: Any = None
+        self._batch = 0
+        # Whichever agent is lent to, the ranks find each other in one place.
+        self._lender = lender_for(self._device) if self._device else None
+        self._peers = Peers(Paths.from_environment(), stage, self._lender.hear if self._lender else lambda: None)
+        watcher._peers[self._lender] = self._peers
+
+    def record(self) -> list[Any]:
+        with script.recording(self._trainer) as self._steps:
+            self.train(1, [])
+        return [step.describe() for step in self._steps if isinstance(step, script.Post)]
+
+    def learn_the_scripts(self, described: list[Any], own_seconds: dict[str, float]) -> None:
+        """`own_seconds` are those of the real stage's model, with no padding."""
+        posts, counts = [step for step in self._steps if isinstance(step, script.Post)], list(map(len, described))
+        script.match(posts, described)
+        self._own_seconds = own_seconds
+        if self._device:
+            self._real_stage = RealStage(posts, self._board, counts, on_gpu=self._on_gpu)
+            self._padding = Padding(self._on_gpu, self._read_device_clock)
+        else:
+            self._stand_in = StandIn(self._steps, self._board, self._real_rank, counts)
+
+    def lend_to(self, directory: str) -> None:
+        if self._lender:
+            self._lender.paths = Paths.from_environment({"FREERIDE_DIR": directory})
 
     def idle(self, seconds: float) -> None:
-        """One long wait, in which tasks can start."""
-        if self._device:
-            lender = Lender(Paths.from_environment(), self._device)
-            lender.acquire()
-            lender.begin("start-up")
-            time.sleep(seconds)
-            lender.end()
-            lender.release()
+        if self._lender:
+            with long_wait(self._lender.device, self._lender.paths):
+                time.sleep(seconds)
 
-    def stretch(self, factor: float) -> None:
-        self._stretch = factor
-
-    def pad(self, seconds: dict[str, float]) -> None:
-        """`seconds` are the model's own times. Where more is asked for, the real stage adds matrix products."""
-        if self._device is None:
-            return
-        matrix = torch.ones(2 * [PADDING_WIDTH if self._on_gpu else 256], device="cuda" if self._on_gpu else "cpu")
-        product = torch.empty_like(matrix)
-
-        def multiply(times: int) -> None:
-            for _ in range(times):
-                torch.mm(matrix, matrix, out=product)
-
-        stopwatch = rank.Stopwatch(self._read_device_clock)
-        for _ in range(5):
-            stopwatch.wrap("", multiply)(20)
+    def prepare(
+        self, iterations: int, seconds: dict[str, float], seed: int | None, spins: bool, forecasts: str | None
+    ) -> None:
+        """For one block. The hooks are attached if `forecasts` names the set of forecasts that they are to use."""
+        self._seconds = self._own_seconds | seconds
+        self._draws = None if seed is None else random.Random(f"{seed} {self._stage}")
+        if not self._lender:
+            self._stand_in.prepare(iterations, makes_calls=not spins)
+        else:
+            self.restore()
+            self._real_stage.spins = spins
+            self._stopwatch = rank.Stopwatch(self._read_device_clock)
+            script.intercept(self._patches, self._real_stage.post, self._real_stage.wait)
+            self._trainer.wrap_compute(self._patches, self._padded)
+            self._trainer.wrap_compute(self._patches, self._stopwatch.wrap)
+            self._trainer.wrap_waits(self._patches, self._stopwatch.wrap)
+        if self._lender and forecasts:
+            self._lender._sites, watcher._batch.number = self._sites[forecasts], self._batch
+            self._hooks = freeride.attach(self._trainer.engine)
+            self._lender.acquire()  # under Megatron-Core the hooks would only do so in the first batch
+            if self._on_gpu:
+                self._lender.follow(0)
+        self._is_hooked = forecasts is not None
         self._synchronise()
-        product_s = statistics.median(stopwatch.seconds()[""]) / 20
 
-        def padded(label: str, call: Callable[..., Any]) -> Callable[..., Any]:
-            def pad(*args: Any, **kwargs: Any) -> Any:
-                result = call(*args, **kwargs)
-                multiply(round((self._drawn_s(label, seconds[label]) - seconds[label]) / product_s))
-                return result
+    def replay(self, iterations: int, notifies: bool) -> dict[str, Any] | None:
+        self._board.start_together(self._stage)
+        first_batch, self._batch = self._batch + 1, self._batch + iterations * self._is_hooked
+        if not self._lender:
+            for batch in range(first_batch, first_batch + iterations):
+                self._stand_in.replay(self._drawn_s, self._peers if notifies and self._is_hooked else None, batch)
+            self._stand_in.finish()
+            self._synchronise()
+            return None
+        seconds = self.train(iterations, [])["seconds"]
+        if hooks := self._hooks:
+            if not hooks.active:
+                raise RuntimeError(f"the hooks are off: {hooks.reason}")
+            self._hooks = None
+            hooks.detach()
+            self._lender.release()
+        self._patches.undo()
+        self._synchronise()
+        timed = self._stopwatch.seconds()
+        idle_s = sum(timed.pop("wait"))
+        return {
+            "seconds": sum(seconds),
+            "idle_s": idle_s,
+            "compute_s": sum(map(sum, timed.values())),
+            "weights": self._digest(),
+        }
 
-            return pad
+    def _digest(self) -> str:
+        """Of the weights and the optimizer's state, by the sums of their bits."""
+        sums = [int(tensor.view(torch.int32).sum()) for tensor in self._state() if tensor.dim()]
+        return hashlib.sha256(str(sums).encode()).hexdigest()[:16]
 
-        self._trainer.wrap_compute(Patches(), padded)
+    def _padded(self, label: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        def padded(*args: Any, **kwargs: Any) -> Any:
+            result = run(*args, **kwargs)
+            self._padding.add(self._drawn_s(label) - self._own_seconds[label])
+            return result
 
-    def time_parts(self, iterations: int, seed: int = 0) -> dict[str, float]:
-        if not seed:
-            return super().time_parts(iterations)
-        self.seed(seed)
-        return self._time_parts_now(iterations)
+        return padded
 
-    def forget(self) -> None:
-        """Each row learns its forecasts anew. And all ranks count the same batches again, whoever was hooked last."""
-        for lender in lenders.values():
-            lender._sites.clear()
-        watcher._listen_until_batch = 0
-        watcher._batch += 10**6 - watcher._batch % 10**6
-
-    def listens(self) -> bool:
-        return watcher._listens
-
-    def seed(self, seed: int) -> None:
-        self._draws = random.Random(f"{seed} {self._stage}")
-
-    def _drawn_s(self, label: str, usual_s: float) -> float:
-        if label == "update":
-            return usual_s
-        if self._draws is None:
-            return usual_s * self._stretch
+    def _drawn_s(self, label: str) -> float:
+        if self._draws is None or label == "update":
+            return self._seconds[label]
         factor = self._draws.uniform(1 - SPREAD, 1 + SPREAD)
-        return usual_s * self._stretch * (STRAGGLER_FACTOR if self._draws.random() < STRAGGLER_CHANCE else factor)
-
-    def save(self) -> None:
-        """Both blocks of a pair get the same times."""
-        super().save()
-        self._saved_draws = self._draws and self._draws.getstate()
-
-    def restore(self) -> None:
-        super().restore()
-        if self._draws:
-            self._draws.setstate(self._saved_draws)
-
-    def handicap(self, kind: str | None) -> None:
-        self._handicap.undo()
-        if kind == "no late posting":
-            self._handicap.set(StreamWait, "plan_late_post", lambda *_: None)
-        elif kind == "fixed profile":
-            self._use_a_fixed_profile()
-
-    def _use_a_fixed_profile(self) -> None:
-        """The paper's rule: each wait is lent for the least time that it took in a profile, and no longer.
-
-        The profile is of the mean times. In one of drawn times, the least would be next to nothing.
-        """
-        lengths_ns: dict[Hashable, list[int]] = defaultdict(list)
-        patches, offer = self._handicap, Link.offer
-        patches.set(self, "_draws", None)
-        self.train(1, [])
-        patches.set(Site, "record", lambda site, length_ns, *_: lengths_ns[site].append(length_ns))
-        patches.set(Site, "is_short", False)
-        self.train(PROFILED_ITERATIONS, [self._stage] if self._device else [])
-        patches.undo()
-
-        def offer_once(link: Link, forecast_ns: int, *_: int) -> None:
-            offer(link, forecast_ns, 0, 10**12, False)  # no lease follows the forecast
-
-        patches.set(Site, "forecast", lambda site, *_: Forecast(min(lengths_ns[site], default=0)))
-        patches.set(Wait, "has_stalled", lambda _: False)
-        patches.set(Link, "offer", offer_once)
+        return self._seconds[label] * (STRAGGLER_FACTOR if self._draws.random() < STRAGGLER_CHANCE else factor)
 
 
 def _make(plan: Plan, stage: int) -> BenchRank:
-    kind = sys.argv[1]
-    if kind.endswith("spinning"):
-        import spinning
-        from deepspeed.runtime.pipe import p2p
-
-        unstaged = p2p.send, p2p.recv
-        trainer = DeepSpeedTrainer(plan, stage)
-        p2p.send, p2p.recv = unstaged
-        spinning.install(plan.devices[stage] in plan.gpus)
-        return BenchRank(plan, stage, trainer)
-    if kind in ("torch", "megatron"):
-        import frameworks
-
-        trainer = (frameworks.TorchTrainer if kind == "torch" else frameworks.MegatronTrainer)(plan, stage)
-        return BenchRank(plan, stage, trainer)
-    return BenchRank(plan, stage, DeepSpeedTrainer(plan, stage))
+    make_private(Paths.from_environment().live)
+    return BenchRank(plan, stage, TRAINERS[sys.argv[1]](plan, stage))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ class DeviceAgent:
         self._iteration_count = self._trainer_pid = self._bubble_total_ns = 0
         self._polled_ns = monotonic_ns()
         self._stands_in = False
+        self.is_cut_off = False  # no new trainer can find the page, so the device may be in use however it looks
 
     def on_bubble(self, bubble: Bubble) -> None:
         # Late news still teaches the forecasts, and the page refuses a grant for a bubble that is over.
@@ -57,7 +58,9 @@ class DeviceAgent:
     def let_leave(self, owner: int) -> None:
         """Sees to it that the task gets some time in which to save its work, with or without a trainer."""
         self._handle(lending.TaskLeaving(owner))
-        if self.trainer is Trainer.ABSENT and core_of(self.id) is None:
+        if self.is_cut_off:
+            self._stand_down()
+        elif self.trainer is Trainer.ABSENT and core_of(self.id) is None:
             self._stand_in()
         elif (self.trainer is not Trainer.LENDING) != self.page.slot(owner).released:
             self.page.slot(owner).released = self.trainer is not Trainer.LENDING
@@ -68,8 +71,8 @@ class DeviceAgent:
         """Only an open bubble lets GPU work through the gate, so the agent offers the free GPU itself."""
         if not self._stands_in and self.page.claim(Role.TRAINER):
             self._stands_in = True
-            self.page.close()
-            self.page.rest(0)
+            self.page.start_afresh()
+            self.page.fields.takes_turns = 0
             self._handle(lending.TrainerChanged(lends=True))
             self.page.open(self.page.epoch, FREE_DEVICE_LEASE_NS)
             self.page.announce()

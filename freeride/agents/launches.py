@@ -5,6 +5,7 @@ Each launch holds a shared lock, which its command inherits. The agent leaves on
 
 import contextlib
 import fcntl
+import json
 import os
 import select
 import subprocess
@@ -13,6 +14,7 @@ import time
 from collections.abc import Sequence
 from typing import BinaryIO
 
+from freeride.agents import restarter
 from freeride.agents.residence import try_lock
 from freeride.bus import control, messages, task_environment
 from freeride.bus.paths import Paths, make_private
@@ -22,9 +24,29 @@ START_PATIENCE_S = 90
 FLAG = "--for-launches"
 
 
-def claim_if_none_is_left(paths: Paths) -> BinaryIO | None:
-    """For the agent. While it holds the result, a new launch waits for it to go, and then starts another."""
-    return try_lock(paths.live / "launches.lock", fcntl.LOCK_EX)
+class Launches:
+    """For the agent. It keeps each lock file open, since a launch still holds one that has been removed."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._path = paths.live / "launches.lock"
+        self._files: dict[int, BinaryIO] = {}
+
+    def watch(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if (inode := self._path.stat().st_ino) not in self._files:
+                self._files[inode] = self._path.open("rb")
+
+    def any_is_left(self) -> bool:
+        self.watch()
+        for inode, file in list(self._files.items()):
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._files.pop(inode).close()
+        return bool(self._files)
+
+    def claim_if_none_is_left(self) -> BinaryIO | None:
+        """While the agent holds the result, a new launch waits for it to go, and then starts another."""
+        return None if self.any_is_left() else try_lock(self._path, fcntl.LOCK_EX)
 
 
 def join(paths: Paths, agent_options: Sequence[str]) -> tuple[BinaryIO, bool]:
@@ -53,7 +75,8 @@ def _start(paths: Paths, options: Sequence[str], deadline_s: float) -> None:
         # Through a process that exits at once, so that the agent is no child of the training command.
         if (pid := os.fork()) == 0:
             try:
-                command = [sys.executable, "-P", "-m", "freeride.agents", FLAG, *options]
+                agent = [sys.executable, "-P", "-m", "freeride.agents", FLAG, *options]
+                command = [sys.executable, "-I", "-S", restarter.__file__, json.dumps(agent)]
                 environment = task_environment.inheritable(os.environ)
                 subprocess.Popen(
                     command, stdin=lifeline, stdout=log, stderr=log, env=environment, start_new_session=True

@@ -14,9 +14,9 @@ from freeride.agents.policy import conduct, scheduler
 from freeride.agents.policy.memory import headroom_bytes
 from freeride.agents.policy.model import Device, DeviceView, Task, Trainer
 from freeride.agents.process import TaskProcess
+from freeride.agents.residence import Residence
 from freeride.agents.sharing import Sharing
 from freeride.bus import devices, host_memory, messages, switch
-from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError, ProtocolError
 from freeride.store.queue import Claim, Store, UnknownTask
 from freeride.store.records import Memory, Record, State
@@ -30,16 +30,17 @@ log = logging.getLogger("freeride")
 
 class Node:
     def __init__(
-        self, paths: Paths, device_ids: list[str], options: Options, sharing: Sharing, group: asyncio.TaskGroup
+        self, residence: Residence, device_ids: list[str], options: Options, sharing: Sharing, group: asyncio.TaskGroup
     ) -> None:
-        self.paths = paths
+        self.paths = paths = residence.paths
+        self._residence = residence
         self.sharing = sharing
         self.keeper = Keeper(Store(paths.state))
         self.host = host_memory.Gauge()
         self.agents = {device: DeviceAgent(paths, device, options.max_slowdown) for device in device_ids}
         gpus = [device for device in device_ids if devices.core_of(device) is None]
-        totals = {gpu: memory.total_bytes for gpu in gpus if (memory := devices.gpu_memory(gpu))}
-        self.watches = {gpu: GpuWatch(self.agents[gpu], size, options.reserve_bytes) for gpu, size in totals.items()}
+        self.watches = {gpu: GpuWatch(self.agents[gpu], options) for gpu in gpus}
+        totals = {gpu: watch.total_bytes for gpu, watch in self.watches.items()}
         self.scheduler = scheduler.Scheduler(
             [Device(each, totals.get(each)) for each in device_ids], options.max_slowdown
         )
@@ -75,9 +76,7 @@ class Node:
             for gpu, watch in self.watches.items():
                 tasks = self.scheduler.devices[gpu].tasks
                 if tasks or self.agents[gpu].trainer is not Trainer.ABSENT:
-                    reading = await asyncio.to_thread(watch.read, [self._processes[task.id] for task in tasks])
-                    if reading:
-                        watch.learn(reading)
+                    watch.learn(await asyncio.to_thread(watch.read, [self._processes[task.id] for task in tasks]))
             self.poll()
             await asyncio.sleep(POLL_INTERVAL_S)
 
@@ -98,7 +97,20 @@ class Node:
         for task_id in cancelled:
             self.handle(scheduler.CancelRequested(task_id))
 
+    def _stop_if_cut_off(self) -> None:
+        if not self._residence.is_lost and self._residence.check(self.agents):
+            log.warning("%s was removed, so the tasks are evicted and the agent starts again", self.paths.live)
+            for agent in self.agents.values():
+                agent.is_cut_off = True
+            if self.scheduler.switch is not switch.Switch.ON:  # its file may have gone too
+                with contextlib.suppress(OSError, FreeRideError):
+                    switch.turn(self.paths, self.scheduler.switch)
+            if not self.scheduler.is_stopping:
+                self._residence.starts_again = True
+                self.handle(scheduler.Stopping())
+
     def poll(self) -> None:
+        self._stop_if_cut_off()
         usages = {task_id: process.usage() for task_id, process in self._processes.items()}
         host = self.host.read()
         host_room_bytes = host.available_bytes + sum(usage.used_bytes[Memory.HOST] for usage in usages.values())
@@ -114,8 +126,16 @@ class Node:
             log.info("%s: trainer %s", agent.id, agent.trainer.name.lower())
             if watch and Trainer.ABSENT in (earlier, agent.trainer):
                 watch.forget_the_trainer()
-        room_bytes, is_learned = (watch.room_bytes, watch.trainer_memory.is_learned) if watch else (None, True)
-        return DeviceView(agent.trainer, room_bytes, is_learned, agent.bubble_share, agent.page.fields.longest_ns)
+        view = DeviceView(agent.trainer, None, True, agent.bubble_share, agent.page.fields.longest_ns)
+        if watch is None:
+            return view
+        watch.note_the_guards_requests()
+        if watch.obstacle:
+            self._warn_once(f"{agent.id} is not lent", watch.obstacle)
+        knows_trainer = watch.trainer_memory.is_learned
+        return dataclasses.replace(
+            view, room_bytes=watch.room_bytes, knows_trainer=knows_trainer, obstacle=watch.obstacle
+        )
 
     def handle(self, event: scheduler.Event) -> None:
         for command in self.scheduler.handle(event):
@@ -181,6 +201,7 @@ class Node:
             exit_code, failure = conduct.COULD_NOT_START, f"could not start: {error}"
         finally:
             saving.cancel()
+        self._stop_if_cut_off()  # a task that could not find its page has not failed
         conduct.observe(task, process.usage())
         return conduct.outcome(task, exit_code, failure)
 

@@ -26,6 +26,8 @@ SAVING_S = 60.0
 GPU_TASK_THREADS = 4
 # Until NVML gives the true figure. A context takes 520 MiB on an H200, and less on smaller GPUs.
 CONTEXT_BYTES = 600 * 2**20
+# A stream that waits for a held one would keep the GPU from the trainer. In one queue, it never comes to that wait.
+ONE_CONNECTION = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
 _LOOK_EVERY_S = 0.05
 
 
@@ -46,6 +48,7 @@ class TaskProcess:
         self.slot = device.page.slot(self._owner)
         self.slot.host = native.HOST_FREE if task.record.request.iterative else native.HOST_HELD
         self.slot.gpu_unseen_bytes = CONTEXT_BYTES
+        self.slot.priority = task.priority
 
     @property
     def supervisor_pid(self) -> int | None:
@@ -80,6 +83,8 @@ class TaskProcess:
             step_is_overdue=0 < slot.step_due_ns < granted_ns,
             used_bytes=used_bytes,
             refused_bytes={Memory.HOST: slot.host_refused_bytes, Memory.GPU: slot.gpu_refused_bytes},
+            memory_was_wanted=bool(slot.memory_request),
+            was_terminated=bool(slot.is_terminated),
         )
 
     def apply(self, *, paused: bool) -> None:
@@ -112,6 +117,7 @@ class TaskProcess:
             await supervisor.wait()
             if exit_code is None:
                 await asyncio.to_thread(leftovers.end, claim.record.run)
+                self.slot.supervisor_pid = 0
         return exit_code, await asyncio.to_thread(runs.failure, claim, exit_code)
 
     async def _end_on_request(self, requests: asyncio.StreamWriter) -> None:
@@ -156,6 +162,7 @@ class TaskProcess:
         }
         if on_gpu:  # with --no-gate too, for the memory cap
             environment["LD_PRELOAD"] = f"{self._paths.gate_link}:{environment.get('LD_PRELOAD', '')}".rstrip(":")
+            environment |= ONE_CONNECTION if claim.record.gated else {}
             environment |= self._sharing.variables(self._device, self._task, environment.get("PATH", os.defpath))
         return environment
 

@@ -113,9 +113,12 @@ def _describe_device(node: Node, device: Device) -> dict[str, Any]:
     else:
         verdict = budget.verdict()
     knows_memory = watch is not None and watch.trainer_memory.is_learned
-    return notes.read(node.paths, device.id) | {
+    has_trainer = device.view.trainer in (Trainer.LENDING, Trainer.SEVERAL)
+    described = notes.read(node.paths, device.id)
+    described["remark"] = "; ".join(filter(None, (device.view.obstacle, described["remark"]))) or None
+    return described | {
         "id": device.id,
-        "trainer": device.view.trainer in (Trainer.LENDING, Trainer.SEVERAL),
+        "trainer": has_trainer,
         "bubbles": fields.bubble_count,
         "bubble_s": fields.bubble_total_ns / 1e9,
         "budget": verdict,
@@ -126,5 +129,6 @@ def _describe_device(node: Node, device: Device) -> dict[str, Any]:
         "lent_share": budget.lent_ppm / PPM if budget and fields.marks_iterations else 1.0,
         "trainer_peak_bytes": watch.trainer_memory.peak_bytes if watch and knows_memory else None,
         "room_bytes": max(0, watch.room_bytes) if watch and knows_memory else None,
-        "sharing": node.sharing.describe(device.id),
+        "sharing": node.sharing.describe(agent),
+        "guarded": has_trainer and bool(fields.is_guarded),
     }

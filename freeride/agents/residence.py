@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,8 +23,28 @@ ABANDONED_AFTER_S = 60
 log = logging.getLogger("freeride")
 
 
+class Residence:
+    """The live directory can be removed under an agent, as systemd's RemoveIPC does when its user logs out."""
+
+    def __init__(self, paths: Paths, lock: BinaryIO) -> None:
+        self.paths = paths
+        self.is_lost = self.starts_again = False
+        self._lock = lock
+
+    def holds_the_lock(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samestat(os.fstat(self._lock.fileno()), self.paths.lock.stat())
+        return False
+
+    def check(self, devices: Iterable[str]) -> bool:
+        """Returns is_lost."""
+        needed = (self.paths.gate_link, *map(self.paths.page, devices))
+        self.is_lost |= not self.holds_the_lock() or not all(map(os.path.lexists, needed))
+        return self.is_lost
+
+
 @contextlib.contextmanager
-def occupy(paths: Paths) -> Iterator[None]:
+def occupy(paths: Paths) -> Iterator[Residence]:
     try:
         paths.make_home()
         Store(paths.state).create()
@@ -32,6 +52,7 @@ def occupy(paths: Paths) -> Iterator[None]:
     except OSError as error:
         raise FreeRideError(f"cannot use {error.filename}: {error.strerror}; set FREERIDE_DIR") from error
     with lock:
+        residence = Residence(paths, lock)
         try:
             _sweep_abandoned()
             _link(paths)
@@ -39,11 +60,12 @@ def occupy(paths: Paths) -> Iterator[None]:
                 log.warning(
                     "%s is mounted with %s: give each node a FREERIDE_STATE_DIR of its own", paths.state, option
                 )
-            yield
+            yield residence
         finally:
-            shutil.rmtree(paths.live, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                paths.home.rmdir()  # only if nothing is kept in it
+            if residence.holds_the_lock() and not residence.starts_again:  # else it may be another agent's by now
+                shutil.rmtree(paths.live, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    paths.home.rmdir()  # only if nothing is kept in it
 
 
 def _link(paths: Paths) -> None:

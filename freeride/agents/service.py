@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import uvloop
 
-from freeride.agents import launches, membership, requests, residence, sharing
+from freeride.agents import launches, membership, requests, residence, restarter, sharing
 from freeride.agents.node import POLL_INTERVAL_S, Node
 from freeride.agents.options import Options
 from freeride.agents.policy.model import Trainer
@@ -24,6 +24,7 @@ log = logging.getLogger("freeride")
 
 
 def run(device_names: list[str] | None, options: Options) -> None:
+    restarter.ignore_the_schedulers_signals()
     native.library()
     device_ids = list(dict.fromkeys(map(devices.resolve, device_names))) if device_names else devices.default_devices()
     for device in device_ids:
@@ -32,29 +33,41 @@ def run(device_names: list[str] | None, options: Options) -> None:
     if other_cores := os.sched_getaffinity(0) - set(map(devices.core_of, device_ids)):
         os.sched_setaffinity(0, other_cores)
     paths = Paths.from_environment()
+    launched = launches.Launches(paths) if options.for_launches else None
+    while _occupy_and_serve(paths, device_ids, options, launched):
+        if launched and not launched.any_is_left():
+            return
+
+
+def _occupy_and_serve(
+    paths: Paths, device_ids: list[str], options: Options, launched: launches.Launches | None
+) -> bool:
+    """Says whether the agent has to start again."""
     with contextlib.ExitStack() as last_of_all, contextlib.ExitStack() as stack:
-        stack.enter_context(residence.occupy(paths))
+        home = stack.enter_context(residence.occupy(paths))
         gpus = [device for device in device_ids if devices.core_of(device) is None]
         mode = stack.enter_context(sharing.through_mps(paths, gpus)) if options.use_mps else sharing.Sharing(paths)
         try:
-            uvloop.run(_serve(paths, device_ids, options, mode, last_of_all))
+            uvloop.run(_serve(home, device_ids, options, mode, launched, last_of_all))
         except* OSError as errors:
             raise FreeRideError(f"the agent cannot use {paths.live}: {errors.exceptions[0]}") from None
         except* FreeRideError as errors:
             raise errors.exceptions[0] from None
+    return home.starts_again
 
 
 class _Stopped(Exception):
     pass
 
 
-async def _stop_after_the_last_launch(node: Node, last_of_all: contextlib.ExitStack) -> None:
+async def _stop_after_the_last_launch(
+    node: Node, launched: launches.Launches, last_of_all: contextlib.ExitStack
+) -> None:
     while not node.scheduler.is_stopping:
+        launched.watch()
         await asyncio.sleep(POLL_INTERVAL_S)
         is_unused = all(agent.trainer is Trainer.ABSENT for agent in node.agents.values())
-        if is_unused and not node.paths.live.exists():  # then no launch can reach it
-            node.handle(Stopping())
-        elif is_unused and (lock := launches.claim_if_none_is_left(node.paths)):
+        if is_unused and not node.scheduler.is_stopping and (lock := launched.claim_if_none_is_left()):
             last_of_all.enter_context(lock)
             node.handle(Stopping())
 
@@ -70,14 +83,27 @@ def _recording(node: Node, options: Options) -> Iterator[Recorder]:
 
 
 async def _serve(
-    paths: Paths, device_ids: list[str], options: Options, mode: sharing.Sharing, last_of_all: contextlib.ExitStack
+    home: residence.Residence,
+    device_ids: list[str],
+    options: Options,
+    mode: sharing.Sharing,
+    launched: launches.Launches | None,
+    last_of_all: contextlib.ExitStack,
 ) -> None:
     """The first SIGINT or SIGTERM evicts the tasks, and a second kills them."""
+    paths = home.paths
+
+    def stop() -> None:
+        home.starts_again = False
+        node.handle(Stopping())
+
     try:
         async with asyncio.TaskGroup() as group:
-            node = Node(paths, device_ids, options, mode, group)
+            node = Node(home, device_ids, options, mode, group)
+            for agent in node.agents.values():
+                last_of_all.callback(agent.page.resign)  # its trainer then looks for the next page
             for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, node.handle, Stopping())
+                asyncio.get_running_loop().add_signal_handler(number, stop)
             node.handle(await node.keeper.do(node.keeper.history))
             await node.scan()
             with (
@@ -90,8 +116,8 @@ async def _serve(
                 group.create_task(node.keep_scanning())
                 if options.cluster_address:
                     group.create_task(membership.keep(node, options.cluster_address))
-                if options.for_launches:
-                    group.create_task(_stop_after_the_last_launch(node, last_of_all))
+                if launched:
+                    group.create_task(_stop_after_the_last_launch(node, launched, last_of_all))
                 log.info("serving %s for %s", ", ".join(device_ids), paths.home)
                 while not node.scheduler.is_stopping or node.scheduler.placed_tasks:
                     await node.until_changed()

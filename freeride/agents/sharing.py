@@ -12,7 +12,7 @@ from pathlib import Path
 from freeride.agents import mps_probe
 from freeride.agents.device import DeviceAgent
 from freeride.agents.policy.model import Task
-from freeride.bus import mps, task_environment
+from freeride.bus import mps, native, task_environment
 from freeride.bus.paths import Paths, make_private
 from freeride.errors import FreeRideError
 from freeride.store.records import Memory
@@ -20,6 +20,14 @@ from freeride.store.records import Memory
 PROBE_TIMEOUT_S = 60
 # With an equal share, a normal client would get half.
 LEAST_SHARE_WITH_PRIORITY = 0.6
+
+_IN_TURNS = "so tasks get half of each NCCL wait; --sharing mps is the alternative"
+TIME_SLICES = {
+    native.SLICES_UNTESTED: "isolated",
+    native.SLICES_WORK: "isolated: time slices work",
+    native.SLICES_REFUSED: f"isolated: the driver sets no time slices, {_IN_TURNS}",
+    native.SLICES_IGNORED: f"isolated: time slices have no effect on this GPU, {_IN_TURNS}",
+}
 
 log = logging.getLogger("freeride")
 
@@ -39,10 +47,10 @@ class Sharing:
         self._note = note
         self._outside: set[str] = set()  # devices whose trainer is no client
 
-    def describe(self, device: str) -> str:
+    def describe(self, device: DeviceAgent) -> str:
         if self._daemon is None:
-            return "isolated"
-        if device in self._outside:
+            return TIME_SLICES[device.page.fields.time_slices]
+        if device.id in self._outside:
             return f"isolated: start the trainer with {mps.PIPE_VARIABLE}={self._daemon.directory} to use MPS"
         return f"mps ({self._note})"
 

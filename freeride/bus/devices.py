@@ -1,5 +1,6 @@
 """Device names, and the only use of NVML. Inside FreeRide a device is `cpu:N` or a GPU's UUID."""
 
+import contextlib
 import functools
 import os
 import re
@@ -9,7 +10,12 @@ from freeride.errors import FreeRideError
 
 _CORE = re.compile(r"cpu:(\d{1,4})", re.ASCII)
 _GPU_NUMBER = re.compile(r"(?:cuda:)?(\d{1,4})", re.ASCII)
+_UNREADABLE = ""  # in place of a UUID, so that the other GPUs keep their numbers
 _GPU_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class UnreadableGpu(FreeRideError):
+    pass
 
 
 class GpuMemory(NamedTuple):
@@ -29,18 +35,27 @@ def resolve(name: str | int) -> str:
     if _GPU_UUID.fullmatch(text):
         return text
     if match := _GPU_NUMBER.fullmatch(text):
-        found = visible_gpus()[int(match[1]) :][:1]
+        found = _visible_by_number()[int(match[1]) :][:1]
     elif text.startswith("GPU-"):
         found = [uuid for uuid in all_gpus() if uuid.startswith(text)]
     else:
         raise FreeRideError(f"{text!r} is not a device: give a GPU's number or UUID, or cpu:N for core N")
     if len(found) != 1:
         raise FreeRideError(f"there is no GPU {text} ({len(visible_gpus())} visible): see nvidia-smi -L, or use cpu:N")
+    if found[0] == _UNREADABLE:
+        raise UnreadableGpu(f"NVML cannot read GPU {text}: see nvidia-smi")
     return found[0]
 
 
 def default_devices() -> list[str]:
-    return visible_gpus() or [f"cpu:{core}" for core in sorted(os.sched_getaffinity(0))]
+    """Every visible GPU, or on a machine that shows none, every core."""
+    if gpus := visible_gpus():
+        return gpus
+    if "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+        raise FreeRideError("CUDA_VISIBLE_DEVICES names a MIG instance, and FreeRide lends only whole GPUs")
+    if _visible_by_number():
+        raise UnreadableGpu("NVML cannot read any GPU here: see nvidia-smi")
+    return [f"cpu:{core}" for core in sorted(os.sched_getaffinity(0))]
 
 
 def require_present(device: str) -> None:
@@ -52,8 +67,12 @@ def require_present(device: str) -> None:
 
 
 def visible_gpus() -> list[str]:
+    return [uuid for uuid in _visible_by_number() if uuid != _UNREADABLE]
+
+
+def _visible_by_number() -> list[str]:
     """In CUDA's order. As in CUDA, the list ends at the first entry that names no GPU."""
-    gpus = all_gpus()
+    gpus = _gpus_by_number()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return gpus
@@ -78,9 +97,19 @@ def _nvml() -> Any:
 
 
 def all_gpus() -> list[str]:
-    nvml = _nvml()
-    count = nvml.nvmlDeviceGetCount() if nvml else 0
-    return [nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
+    return [uuid for uuid in _gpus_by_number() if uuid != _UNREADABLE]
+
+
+def _gpus_by_number() -> list[str]:
+    if (nvml := _nvml()) is None:
+        return []
+    gpus = [_UNREADABLE]
+    with contextlib.suppress(nvml.NVMLError):
+        gpus *= nvml.nvmlDeviceGetCount()
+    for index in range(len(gpus)):
+        with contextlib.suppress(nvml.NVMLError):
+            gpus[index] = nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index))
+    return gpus
 
 
 def _query(function: str, uuid: str) -> Any:
@@ -89,6 +118,16 @@ def _query(function: str, uuid: str) -> Any:
         return getattr(nvml, function)(nvml.nvmlDeviceGetHandleByUUID(uuid))
     except nvml.NVMLError:
         return None
+
+
+def gpu_has_mig(uuid: str) -> bool:
+    modes = _query("nvmlDeviceGetMigMode", uuid)  # the present one, and the one after a reset
+    return bool(modes and modes[0])
+
+
+def gpu_is_exclusive(uuid: str) -> bool:
+    """Its compute mode lets one process use it at most."""
+    return bool(_query("nvmlDeviceGetComputeMode", uuid))
 
 
 def gpu_memory(uuid: str) -> GpuMemory | None:

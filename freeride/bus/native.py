@@ -1,29 +1,32 @@
-"""The C core, and a mirror of the layouts in native/page.h and native/latch.c, which document each field."""
+"""The C core, and a mirror of the layout in native/page/page.h, which documents each field."""
 
 import ctypes
 import functools
-from ctypes import c_bool, c_uint32, c_uint64, c_void_p
+from ctypes import c_bool, c_int64, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 from freeride.errors import FreeRideError
 
 NATIVE_DIR = Path(__file__).parent / "_native"
 GATE_LIBRARY = NATIVE_DIR / "libfreeride_gate.so"
+GUARD_LIBRARY = NATIVE_DIR / "libfreeride_guard.so"
 SUPERVISOR = NATIVE_DIR / "freeride-supervisor"
 
-PAGE_VERSION = 3
+PAGE_VERSION = 4
 PAGE_BYTES = 131072
-LATCH_BYTES = 65536
 SLOTS = 8
 BUBBLE_RING = 256
 DRAIN_RING = 128
 ITERATION_RING = 512
 GPU_USERS = 32
-LANES = 512
+LANES = 256
 HEIR_BITS = 4
+MARK_KIND_BITS = 3
 NOBODY = 0
 FOREVER = NEED_LONGEST = 2**64 - 1
+ANY_LENGTH_US = 10**9
 HOST_FREE, HOST_HELD, HOST_PARKED = range(3)
+SLICES_UNTESTED, SLICES_WORK, SLICES_REFUSED, SLICES_IGNORED = range(4)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -46,14 +49,20 @@ class GpuUserFields(ctypes.Structure):
     _fields_ = _fields(c_uint64, "pid bytes")
 
 
+class LaneFields(ctypes.Structure):
+    _fields_ = _fields(c_uint32, "reached marked_us queued_us pid")
+
+
 class SlotFields(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint32, "doorbell host released frozen leases saving"),
         *_fields(c_uint64, "lead_ns need_ns stopped_ns granted_ns overrun_ns steps total step_due_ns drain_count"),
         *_fields(c_uint64, "host_limit_bytes host_bytes host_refused_bytes"),
         *_fields(c_uint64, "gpu_limit_bytes gpu_unseen_bytes gpu_refused_bytes"),
-        *_fields(c_uint32, "gpu_mark long_launch_ns closing lane_count"),
-        ("lane_marks", c_uint32 * LANES),
+        *_fields(c_uint32, "lease_left has_long_launches stream_changes lane_count slice_us"),
+        *_fields(c_uint32, "supervisor_pid memory_request is_terminated"),
+        ("priority", c_int64),
+        ("lanes", LaneFields * LANES),
         ("gpu_users", GpuUserFields * GPU_USERS),
         ("drains", DrainFields * DRAIN_RING),
     )
@@ -64,17 +73,15 @@ class PageFields(ctypes.Structure):
         ("word", c_uint64),
         *_fields(c_uint32, "version heirs paused lent_ppm"),
         *_fields(c_uint64, "longest_ns shares_mps extended_epoch extended_end_ns forecast_end_ns"),
-        *_fields(c_uint64, "erratic_after_ns transfer_ns takes_turns bubble_count bubble_total_ns"),
+        *_fields(c_uint64, "erratic_after_ns transfer_ns takes_turns slice_us is_notified time_slices"),
+        *_fields(c_uint64, "next_control control_at_bubble_ns is_guarded memory_wanted_until_ns memory_requests"),
+        *_fields(c_uint64, "bubble_count bubble_total_ns"),
         *_fields(c_uint64, "rest_until_ns iteration_count marks_iterations trainer_pid"),
         *_fields(c_uint64, "reserved_bytes peak_reserved_bytes"),
         ("bubbles", BubbleFields * BUBBLE_RING),
         ("iterations", IterationFields * ITERATION_RING),
         ("slots", SlotFields * SLOTS),
     )
-
-
-class LatchFields(ctypes.Structure):
-    _fields_ = (*_fields(c_uint32, "reached opened drawn timed"), *_fields(c_uint64, "open_at_ns opened_ns"))
 
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
@@ -90,9 +97,6 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_grant": (c_bool, [c_void_p, c_uint32, c_uint32, c_uint64]),
     "fr_revoke": (c_bool, [c_void_p, c_uint64]),
     "fr_await_lease": (c_bool, [c_void_p, c_uint32, c_uint64, c_bool, c_uint64]),
-    "fr_latch_make": (c_void_p, []),
-    "fr_latch_draw": (c_uint32, [c_void_p]),
-    "fr_latch_open_at": (None, [c_void_p, c_uint32, c_uint64]),
 }
 
 

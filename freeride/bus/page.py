@@ -153,6 +153,12 @@ class Page:
             self.revoke(word)
             self.grant(epoch, heir, 0)
 
+    def start_afresh(self) -> None:
+        """For whoever takes or leaves the trainer's role. The one before may have died at any point."""
+        self.close()
+        self.fields.control_at_bubble_ns = 0
+        self.rest(0)
+
     def clear_slot(self, owner: int) -> None:
         ctypes.memset(ctypes.addressof(self.slot(owner)), 0, ctypes.sizeof(native.SlotFields))
 

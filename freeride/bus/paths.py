@@ -1,5 +1,6 @@
 """Where one FreeRide set-up keeps its sockets, pages and logs."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -82,6 +83,15 @@ def _digest(home: Path) -> str:
 
 def live_prefix() -> str:
     return f"freeride-{os.getuid()}-live-"
+
+
+def lasting_link(target: Path) -> Path:
+    """A plain path to a file, which outlives any agent."""
+    link = SHARED_MEMORY / f"freeride-{os.getuid()}-links" / f"{_digest(target)}{target.suffix}"
+    make_private(link.parent)
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(target)
+    return link
 
 
 def require_private(directory: Path) -> None:

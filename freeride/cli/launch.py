@@ -1,6 +1,7 @@
 """`freeride launch`. It becomes the training command, so signals and the exit status need no passing on."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -11,8 +12,8 @@ import typer
 
 from freeride.agents import launches
 from freeride.bus import devices as device_names
-from freeride.bus import mps
-from freeride.bus.paths import Paths
+from freeride.bus import mps, native, task_environment
+from freeride.bus.paths import Paths, lasting_link
 from freeride.cli import node_commands, output
 from freeride.cli.task_commands import Address
 from freeride.cluster import address as cluster_address
@@ -40,7 +41,7 @@ def launch(
     options = node_commands.agent_options(
         max_slowdown, reserve, sharing, metrics_port=metrics_port, address=address or ""
     )
-    device_ids = [device_names.resolve(name) for name in devices.split(",")] if devices else None
+    device_ids = _readable(devices.split(",")) if devices else None
     if shutil.which(command[0]) is None:
         _say(f"cannot run {command[0]}: {'it is not executable' if os.path.exists(command[0]) else 'no such command'}")
         raise typer.Exit(NOT_RUNNABLE if os.path.exists(command[0]) else NOT_FOUND)
@@ -54,8 +55,10 @@ def launch(
         is_usual = options == node_commands.agent_options("1%", "0", node_commands.Sharing.ISOLATED) and not devices
         # Other launches may see other GPUs than this one does, and a GPU with no trainer is left alone anyway.
         served = device_ids or (device_names.all_gpus() if device_names.visible_gpus() else [])
-        if lock := _join(paths, [*flags, *[f"--devices={','.join(served)}"] * bool(served)], is_usual):
+        flags += [f"--devices={','.join(served)}"] * bool(served)
+        if device_ids != [] and (lock := _join(paths, flags, is_usual)):
             os.set_inheritable(lock.fileno(), True)
+        _preload_the_guard(paths)
         if options.use_mps and mps.PIPE_VARIABLE not in os.environ and _serves(paths.mps):
             os.environ[mps.PIPE_VARIABLE] = str(paths.mps)
         search_path = [str(Path(startup.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -67,6 +70,30 @@ def launch(
     except OSError as error:
         _say(f"cannot run {command[0]}: {error.strerror}")
         raise typer.Exit(NOT_RUNNABLE) from error
+
+
+def _readable(names: list[str]) -> list[str]:
+    found = []
+    for name in names:
+        try:
+            found.append(device_names.resolve(name))
+        except device_names.UnreadableGpu as error:
+            _say(f"training goes on, and that GPU is not lent: {error}")
+    return found
+
+
+def _preload_the_guard(paths: Paths) -> None:
+    """It goes last, so that the user's own libraries are found first, as they are without it."""
+    library = native.GUARD_LIBRARY
+    if re.search(r"[\s:$]", str(library)):  # LD_PRELOAD cannot hold these
+        try:
+            library = lasting_link(library)
+        except (OSError, FreeRideError) as error:
+            _say(f"training goes on with no guard: {error}")
+            return
+    others = [path for path in task_environment.preloaded(os.environ) if path != str(library)]
+    os.environ["LD_PRELOAD"] = ":".join([*others, str(library)])
+    os.environ[task_environment.GUARD] = str(paths.live)
 
 
 def _usable(address: str | None) -> str:

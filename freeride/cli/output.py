@@ -44,6 +44,8 @@ def _device_row(device: dict[str, Any]) -> list[object]:
     slowdown = slowdown_cell(device)
     notes = [device["budget"], *[device["sharing"]] * (device["sharing"] != "isolated")]
     notes = [*filter(None, map(device.get, ("unhooked", "remark"))), *notes]
+    if device["trainer"] and "guarded" in device and device["id"].startswith("GPU-"):
+        notes.append("guarded" if device["guarded"] else "not guarded: start the trainer with `freeride launch`")
     trainer = "unhooked" if device.get("unhooked") else "yes" if device["trainer"] else "no trainer"
     return [
         *(device["id"], trainer, device["bubbles"], f"{device['bubble_s']:.1f} s"),

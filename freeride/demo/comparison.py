@@ -11,6 +11,14 @@ from freeride.demo.side_work import SideWork
 UNTIMED = 1
 
 
+def mean_and_margin(samples: Sequence[float]) -> tuple[float, float]:
+    """The margin is that of Student's 95% interval."""
+    import scipy.stats
+
+    factor = float(scipy.stats.t.ppf(0.975, len(samples) - 1))
+    return statistics.fmean(samples), factor * statistics.stdev(samples) / len(samples) ** 0.5
+
+
 class Comparison:
     def __init__(self, pipeline: Pipeline, side_work: Sequence[SideWork], iterations: int) -> None:
         self._pipeline = pipeline
@@ -73,13 +81,10 @@ class Comparison:
 
     def result(self, idle_s: float, free_step_s: float) -> dict[str, float | int | bool]:
         """`idle_s` is a stage's in one iteration alone; `free_step_s` is a step's time on the free device."""
-        import scipy.stats
-
         pairs = len(self.alone_s)
         alone_s = statistics.fmean(self.alone_s)
         slowdowns = [(shared - alone) / alone_s for shared, alone in zip(self.shared_s, self.alone_s, strict=True)]
-        slowdown = statistics.fmean(slowdowns)
-        margin = float(scipy.stats.t.ppf(0.975, pairs - 1)) * statistics.stdev(slowdowns) / pairs**0.5
+        slowdown, margin = mean_and_margin(slowdowns)
         work_s = self.side_steps * free_step_s - self._outside_training_s
         harvest = work_s / (idle_s * self.shared_iterations * len(self._side_work))
         idle_share = idle_s / alone_s

@@ -9,10 +9,10 @@ import torch.distributed
 
 from freeride.demo import gpt
 from freeride.demo.plan import Plan
-from freeride.hooks.adapters.distributed import BLOCKING_CALLS
 from freeride.hooks.patches import Patches
 
 PINNED_BUFFERS = 16
+BLOCKING_CALLS = ("recv", "send", "all_reduce", "broadcast", "barrier", "all_gather", "all_gather_into_tensor")
 
 Wrapper = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 

@@ -96,7 +96,7 @@ class Rank:
         def padded(label: str, call: Callable[..., Any]) -> Callable[..., Any]:
             def pad(*args: Any, **kwargs: Any) -> Any:
                 self._synchronise()
-                end_s = time.perf_counter() + self._drawn_s(label, seconds[label])
+                end_s = time.perf_counter() + seconds[label]
                 result = call(*args, **kwargs)
                 self._synchronise()
                 time.sleep(max(0.0, end_s - time.perf_counter()))
@@ -106,9 +106,6 @@ class Rank:
 
         if self._device is None:
             self._trainer.wrap_compute(Patches(), padded)
-
-    def _drawn_s(self, label: str, usual_s: float) -> float:
-        return usual_s
 
     def _synchronise(self) -> None:
         if self._on_gpu:

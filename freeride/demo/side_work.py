@@ -1,22 +1,24 @@
 """Side work whose finished steps can be counted: under the agent, or in a process that nothing controls."""
 
+import contextlib
 import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import psutil
 
 from freeride.bus.devices import core_of
-from freeride.bus.native import HOST_PARKED
+from freeride.bus.native import HOST_PARKED, MARK_KIND_BITS, LaneFields, SlotFields
 from freeride.bus.page import Page
 from freeride.bus.paths import Paths
 from freeride.client import Client
 from freeride.demo.processes import Child
 from freeride.errors import FreeRideError
+from freeride.hooks.lender import Lender, Ticket
 from freeride.store.records import FINAL_STATES
 
 OWNER = 1  # each task here has its device to itself
@@ -25,6 +27,7 @@ WARM_STEPS = 6
 START_TIMEOUT_S = 600
 LONGEST_QUEUE_S = 0.08
 QUIET_S = 0.005
+LONGEST_KERNEL_S = 0.1
 
 
 class SideWork(Protocol):
@@ -53,6 +56,31 @@ class StepFile:
 
 
 StepCounter = Callable[[Callable[[], str]], int]
+
+
+@contextlib.contextmanager
+def long_wait(device: str, paths: Paths | None = None) -> Iterator[None]:
+    """This process plays a trainer in one wait. Its link then keeps the device's tasks from being evicted."""
+    lender, ticket = Lender(paths or Paths.from_environment(), device), Ticket()
+    lender.acquire()
+    try:
+        lender.begin(ticket, "start-up")
+        yield
+    finally:
+        lender.end(ticket)
+        lender.release()
+
+
+def _lanes(slot: SlotFields) -> list[LaneFields]:
+    return list(slot.lanes[: slot.lane_count + 1])
+
+
+def _marks(slot: SlotFields) -> list[int]:
+    return [lane.reached for lane in _lanes(slot)]
+
+
+def _has_work_queued(slot: SlotFields) -> bool:
+    return any(lane.pid and lane.reached >> MARK_KIND_BITS != lane.marked_us % 2**29 for lane in _lanes(slot))
 
 
 class Submitted:
@@ -90,13 +118,13 @@ class Submitted:
         process, deadline_s = psutil.Process(status["pid"]), time.monotonic() + LONGEST_QUEUE_S
         while slot.host != HOST_PARKED and process.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline_s:
             time.sleep(0.002)
-        slot.closing = 0
-        page.fields.word = shut_word | OWNER  # with no doorbell, the task's host stays stopped
-        mark, start_s = slot.gpu_mark, time.monotonic()
-        moved_s = start_s
-        while (now_s := time.monotonic()) < moved_s + QUIET_S:
-            if slot.gpu_mark != mark:
-                mark, moved_s = slot.gpu_mark, now_s
+        start_s = moved_s = time.monotonic()
+        marks = _marks(slot)
+        while (now_s := time.monotonic()) < moved_s + (LONGEST_KERNEL_S if _has_work_queued(slot) else QUIET_S):
+            slot.lease_left = 0
+            page.fields.word = shut_word | OWNER  # with no doorbell, the task's host stays stopped
+            if (now := _marks(slot)) != marks:
+                marks, moved_s = now, now_s
         page.fields.word = shut_word
         page.resign()
         return moved_s - start_s

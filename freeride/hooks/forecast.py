@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 WINDOW = 12
 FEWEST_FOR_A_SPREAD = 6
@@ -14,7 +14,9 @@ GAP_NS = 5_000_000
 ERRATIC_WASTE_NS = 2_000_000
 # After this many short runs a wait is only timed. It may be a transfer that the next stage waits for.
 SHORT_STREAK = 3
-MAX_SITES = 65536
+# A wait is known by its place in the iteration. Later ones share the last place, so a long iteration takes no memory.
+MOST_PLACES = 2048
+MOST_SITES = 4 * MOST_PLACES
 SLOWEST_LINK_NS_PER_BYTE = 4
 
 
@@ -22,6 +24,7 @@ class Forecast(NamedTuple):
     length_ns: int = 0  # at most; 0 if unknown
     by_ns: int = 0  # the time by which it ends, or 0 if that says nothing more
     is_erratic: bool = False
+    spread_ns: int = 0  # how much later it may end, but for a freak
 
     def left_ns(self, now_ns: int) -> int:
         return max(0, min(self.length_ns, self.by_ns - now_ns)) if self.by_ns else self.length_ns
@@ -34,6 +37,12 @@ def _is_erratic(ordered_ns: list[int]) -> bool:
     return sum(min(each_ns - low_ns, GAP_NS) for each_ns in ordered_ns[2:]) > ERRATIC_WASTE_NS * len(ordered_ns)
 
 
+def _keep(samples: list[Any], sample: float) -> None:
+    """A list, since a deque takes 600 bytes even when it is empty."""
+    samples.append(sample)
+    del samples[:-WINDOW]
+
+
 class Site:
     """One wait in the trainer's loop, such as the second gradient receive of a training step.
 
@@ -43,15 +52,15 @@ class Site:
     """
 
     def __init__(self) -> None:
-        self._lengths_ns: deque[int] = deque(maxlen=WINDOW)
-        self._periods_ns: deque[int] = deque(maxlen=WINDOW)
-        self._shares_of_expected: deque[float] = deque(maxlen=WINDOW)
+        self._lengths_ns: list[int] = []
+        self._periods_ns: list[int] = []
+        self._shares_of_expected: list[float] = []
         self.short_streak = 0
         self.was_erratic = False
-        self.trust_in_notices = 0  # for how many more runs they are counted on
-        self.late_posts = 0  # in a row, and with no notice
+        self.trust_in_notifications = 0  # for how many more runs they are counted on
+        self.runs_since_a_check = 0  # with a long time slice and no notification
         self.was_ahead = False  # its last run ended ahead of its forecast
-        self.is_in_doubt = False  # so a late post may delay the trainer
+        self.is_in_doubt = False  # so a long time slice may delay the trainer
         self.earliness = 0  # above WINDOW if it has twice in that many runs ended well before its forecast
 
     @property
@@ -75,26 +84,27 @@ class Site:
             return Forecast(int(expected_ns * min(1.0, shares[len(shares) > 3])))
         lengths = sorted(self._lengths_ns)
         if len(lengths) < FEWEST_FOR_A_SPREAD:
-            return Forecast(lengths[0] if lengths else 0)
+            return Forecast(lengths[0], spread_ns=lengths[len(lengths) // 2] - lengths[0]) if lengths else Forecast()
         periods = sorted(self._periods_ns)
         if anchor_ns and len(periods) >= FEWEST_FOR_A_SPREAD and periods[-3] - periods[1] < lengths[-3] - lengths[1]:
-            return Forecast(lengths[-2], anchor_ns + periods[1], _is_erratic(periods) and _is_erratic(lengths))
-        return Forecast(lengths[1], 0, _is_erratic(lengths))
+            is_erratic = _is_erratic(periods) and _is_erratic(lengths)
+            return Forecast(lengths[-2], anchor_ns + periods[1], is_erratic, periods[-3] - periods[1])
+        return Forecast(lengths[1], 0, _is_erratic(lengths), lengths[-3] - lengths[1])
 
     def record(self, length_ns: int, expected_ns: int, since_anchor_ns: int) -> None:
         self.short_streak = 0 if length_ns >= WORTH_LENDING_NS else self.short_streak + 1
         if expected_ns:
-            self._shares_of_expected.append(length_ns / expected_ns)
+            _keep(self._shares_of_expected, length_ns / expected_ns)
         else:
-            self._lengths_ns.append(length_ns)
+            _keep(self._lengths_ns, length_ns)
             if since_anchor_ns:
-                self._periods_ns.append(since_anchor_ns)
+                _keep(self._periods_ns, since_anchor_ns)
 
 
 class Sites(dict[Hashable, Site]):
     def __missing__(self, key: Hashable) -> Site:
-        if len(self) >= MAX_SITES:
-            self.clear()
+        if len(self) >= MOST_SITES:
+            del self[next(iter(self))]
         site = self[key] = Site()
         return site
 
@@ -106,10 +116,8 @@ class TransferTime:
         self.size_bytes = size_bytes
         self._slowest_ns = size_bytes * SLOWEST_LINK_NS_PER_BYTE
         self._calls_ns: deque[int] = deque(maxlen=16 * WINDOW)
-
-    @property
-    def most_ns(self) -> int:
-        return min(self._slowest_ns, min(self._calls_ns, default=self._slowest_ns) * 5 // 4)
+        self.most_ns = self._slowest_ns
 
     def record(self, call_ns: int) -> None:
         self._calls_ns.append(call_ns)
+        self.most_ns = min(self._slowest_ns, min(self._calls_ns) * 5 // 4)

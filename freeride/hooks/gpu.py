@@ -1,17 +1,17 @@
 """Follows a PyTorch trainer's GPU, which reaches a wait long after its host does."""
 
 import atexit
-import contextlib
 import ctypes
 import os
 import queue
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from freeride.hooks.latch import GpuLatch, Latch, Stop
+from freeride.system import cuda
 
 PATIENCE_S = 5
 RELAXED_CAPTURE = 2
@@ -50,10 +50,9 @@ class GpuQueue:
         self._cuda = sys.modules["torch"].cuda
         self.index = index
         self._on_error = on_error
-        self._pending: queue.SimpleQueue[tuple[Any, list[Any], Callable[[], object]]] = queue.SimpleQueue()
-        self._queued = self._finished = 0
-        self._latch: Latch | None = None
-        self._has_asked_for_a_latch = False
+        # An action stays here until it has run. One append queues it, so no exception can leave it half queued.
+        self._pending: deque[tuple[Any, list[Any], Callable[[], object]]] = deque()
+        self._wake = queue.SimpleQueue[None]()
         threading.Thread(target=self._run, name="freeride-gpu", daemon=True).start()
         self._pid = os.getpid()
         self._spare_events: tuple[list[Any], list[Any]] = [], []  # by whether they spin
@@ -74,8 +73,11 @@ class GpuQueue:
 
     def when_reached(self, action: Callable[[], object], *, spin: bool) -> None:
         """Spinning is exact, but takes a core until then."""
+        if self.is_capturing():  # a query would end the capture, and an event would become a part of the graph
+            self.then(action)
+            return
         self._stream = stream = self.current_stream()
-        if self._queued == self._finished and stream.query():
+        if not self._pending and stream.query():
             action()
             return
         spares = self._spare_events[spin]
@@ -84,29 +86,15 @@ class GpuQueue:
         self._enqueue(action, event, spares)
 
     def _enqueue(self, action: Callable[[], object], event: Any = None, spares: Any = None) -> None:
-        self._queued += 1
-        self._pending.put((event, spares, action))
-
-    def draw_stop(self) -> Stop | None:
-        """For the current stream. None where a call can only be posted at once."""
-        if not self._has_asked_for_a_latch:
-            # Not in the trainer's thread: pinning memory might wait for a transfer that it has yet to answer.
-            self._has_asked_for_a_latch = True
-            self._enqueue(self._make_latch)
-        if self._latch is None or self._cuda.current_device() != self.index:
-            return None
-        return self._latch.draw(self.current_stream().cuda_stream)
-
-    def _make_latch(self) -> None:
-        with contextlib.suppress(OSError):
-            self._latch = GpuLatch(self.index)
+        self._pending.append((event, spares, action))
+        self._wake.put(None)
 
     def then(self, action: Callable[[], object]) -> None:
         """Straight after the last action."""
-        if self._queued == self._finished:
-            action()
-        else:
+        if self._pending:
             self._enqueue(action)
+        else:
+            action()
 
     def is_idle(self) -> bool:
         """Any thread. Whether the trainer's stream has run dry."""
@@ -114,18 +102,21 @@ class GpuQueue:
             return False
         try:
             self._enter()
-            return self._queued == self._finished and bool(self._stream.query())
+            stream, captures = self._stream, ctypes.c_int()
+            cuda.driver().cuStreamIsCapturing(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(captures))
+            return not self._pending and not captures.value and bool(stream.query())
         finally:
             self._asking.release()
 
     def _enter(self) -> None:
         """For a thread of ours, which would else make a context on GPU 0, and could break a graph's capture."""
         self._cuda.set_device(self.index)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE)))
+        cuda.driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE)))
 
     def let_finish(self) -> None:
         deadline_s = time.monotonic() + PATIENCE_S
-        while os.getpid() == self._pid and self._finished < self._queued and time.monotonic() < deadline_s:
+        self._wake.put(None)
+        while os.getpid() == self._pid and self._pending and time.monotonic() < deadline_s:
             time.sleep(0.001)
 
     def _stop(self) -> None:
@@ -138,13 +129,17 @@ class GpuQueue:
         try:
             self._enter()
             while True:
-                event, spares, action = self._pending.get()
-                if event is not None:
-                    event.synchronize()
-                    spares.append(event)
-                action()
-                del action
-                self._finished += 1
+                self._wake.get()
+                while self._pending:
+                    self._run_the_first()
         except Exception as error:
             self._pid = 0  # nothing more will finish
             self._on_error(error)
+
+    def _run_the_first(self) -> None:
+        event, spares, action = self._pending[0]
+        if event is not None:
+            event.synchronize()
+            spares.append(event)
+        action()
+        self._pending.popleft()

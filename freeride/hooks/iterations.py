@@ -1,6 +1,6 @@
 """Times the trainer's iterations for the agent, and keeps side work out of those that are not lent."""
 
-from freeride.bus.iterations import is_lent
+from freeride.bus.iterations import is_lent, next_not_lent
 from freeride.bus.page import Iteration, Page
 
 # A rest outlasts any usual iteration, and still ends if the trainer stalls or dies in it.
@@ -13,6 +13,7 @@ class Iterations:
         self._marker_id = 0
         self._number = -2
         self._start_ns = self._length_ns = 0
+        self._bubble_total_ns = 0
         self._lent = True
 
     def mark(self, page: Page, number: int, now_ns: int, marker: object) -> None:
@@ -25,9 +26,21 @@ class Iterations:
         if number == self._number + 1:
             self._length_ns = now_ns - self._start_ns
             page.add_iteration(Iteration(self._number, self._length_ns, self._lent))
+            _forecast_the_control(page, number, fields.bubble_total_ns - self._bubble_total_ns)
+        self._bubble_total_ns = fields.bubble_total_ns
         was_lent = self._lent
         self._number, self._start_ns, self._lent = number, now_ns, is_lent(number, fields.lent_ppm)
         if not self._lent:
             page.rest(now_ns + REST_ITERATIONS * self._length_ns + REST_MARGIN_NS)
         elif not was_lent:
             page.rest(0)
+
+
+def _forecast_the_control(page: Page, number: int, bubbles_ns: int) -> None:
+    """Supervisors empty their tasks' queues by then. `bubbles_ns` is what the last iteration had."""
+    fields = page.fields
+    if not fields.lent_ppm:
+        return
+    fields.control_at_bubble_ns = 0
+    fields.next_control = next_not_lent(number, fields.lent_ppm)
+    fields.control_at_bubble_ns = fields.bubble_total_ns + (fields.next_control - number) * bubbles_ns

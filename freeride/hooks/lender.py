@@ -1,29 +1,30 @@
-"""Turns a trainer's waits into bubbles. Nothing here raises into the trainer, or waits for an agent."""
+"""Turns a trainer's waits into bubbles, and never waits for an agent.
+
+Its methods may raise, so the trainer's thread calls them through shield.call(), with fail() to take the failure.
+"""
 
 import logging
 import os
-import threading
-import time
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import monotonic_ns
+from typing import NamedTuple
 
+from freeride.bus import native
 from freeride.bus.devices import core_of
-from freeride.bus.iterations import is_lent
 from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
-from freeride.hooks import gpu, notes
+from freeride.hooks import gpu, notes, shield
 from freeride.hooks.forecast import Sites
 from freeride.hooks.iterations import Iterations
-from freeride.hooks.latch import Stop
 from freeride.hooks.link import Link, former_pages
-from freeride.hooks.stream_waits import Exchange, StreamWait
-from freeride.hooks.waits import ANCHOR_NS, Track, Wait
+from freeride.hooks.timeline import Timeline
+from freeride.hooks.waits import ANCHOR_NS, Sharing, StreamWait, Transfer, Wait
 
 LOOK_FOR_AGENT_NS = 100_000_000
 CHECK_AGENT_NS = 500_000_000
 REPORT_MEMORY_NS = 250_000_000
-LOOK_FOR_STALLS_S = 0.1
 NEVER_NS = 2**63
 
 log = logging.getLogger("freeride")
@@ -36,24 +37,30 @@ def warn_once(reason: str) -> None:
         log.warning("FreeRide lends nothing, and training goes on: %s", reason)
 
 
+class Ticket:
+    """Its holder is in a wait. A signal handler's exception can keep that from being ended, but drops the ticket."""
+
+
+class _HostsWait(NamedTuple):
+    wait: Wait
+    timeline: Timeline
+    ticket: weakref.ref[Ticket]
+
+
 class Lender:
-    """One for each device of a process. A wait lies between begin() and, if that was true, end()."""
+    """One for each device of a process. A wait lies between begin() and end(), which are given the same ticket."""
 
     def __init__(self, paths: Paths, device: str) -> None:
         self.failure: str | None = None
         self.paths = paths
         self.device = device
-        self._may_have_gpu = core_of(device) is None
         self._gpu: gpu.GpuQueue | None = None
         self._sites = Sites()
         self._iterations = Iterations()
-        self._link: Link | None = None
-        self._track = Track()
-        self._wait: Wait | None = None  # the one that the host is in
-        self._watchman: threading.Thread | None = None
+        self._timeline: Timeline | None = None
+        self._hosts_wait: _HostsWait | None = None
         self._check_at_ns = self._report_at_ns = self._users = 0
-        self._host_is_in_a_lent_iteration = True
-        self._runs_ahead = self._spins = False
+        self._runs_ahead = False
 
     def acquire(self) -> None:
         self._users += 1
@@ -68,26 +75,32 @@ class Lender:
 
     def link(self) -> Link | None:
         """None unless this trainer's waits are wanted."""
+        timeline = self._wanted_timeline()
+        return timeline.link if timeline else None
+
+    def _wanted_timeline(self) -> Timeline | None:
         if monotonic_ns() >= self._check_at_ns:
             self._check_agent()
-        link = self._link
-        return link if link is not None and link.lends and not link.page.fields.paused else None
+        timeline = self._timeline
+        if timeline is None or not timeline.link.lends or timeline.link.page.fields.paused:
+            return None
+        return timeline
 
     def mark_iteration(self, number: int, marker: object = None) -> None:
         """The trainer's iteration `number` begins. An engine gives itself as `marker`, and step() then has no say."""
-        self.link()
-        link, iterations = self._link, self._iterations
+        self._wanted_timeline()
+        if (timeline := self._timeline) is None:
+            return
+        link, iterations = timeline.link, self._iterations
 
         def mark() -> None:
-            if link is not None and link.lends:
+            if link.lends:
                 iterations.mark(link.page, number, monotonic_ns(), marker)
 
-        if link is not None:
-            try:
-                self._host_is_in_a_lent_iteration = is_lent(number, link.page.fields.lent_ppm)
-                self.when_reached(mark) if self._runs_ahead else mark()
-            except Exception as error:
-                self.fail(error)
+        if self._runs_ahead:
+            self.when_reached(mark)
+        else:
+            mark()
 
     def follow(self, gpu_index: int) -> gpu.GpuQueue:
         """The trainer's waits are on this GPU's stream, and its host runs ahead of them."""
@@ -96,128 +109,143 @@ class Lender:
         return self._gpu
 
     def then(self, action: Callable[[], object]) -> None:
-        self._gpu.then(action) if self._gpu else action()
+        if self._gpu:
+            self._gpu.then(action)
+        else:
+            action()
 
     def when_reached(self, action: Callable[[], object], *, spin: bool = False) -> None:
-        self._gpu.when_reached(action, spin=spin) if self._gpu else action()
+        if self._gpu:
+            self._gpu.when_reached(action, spin=spin)
+        else:
+            action()
 
-    def begin(self, key: Hashable, expected_ns: int = 0) -> bool:
+    def has_tasks(self) -> bool:
+        timeline = self._timeline
+        return timeline is not None and bool(timeline.link.page.fields.heirs)
+
+    def takes_turns(self) -> bool:
+        """Whether a task takes turns with this trainer's spinning kernels. Its waits must then be timed exactly."""
+        timeline = self._timeline
+        if timeline is None or not self._runs_ahead:
+            return False
+        return self.has_tasks() and not timeline.link.page.fields.shares_mps
+
+    def _may_begin(self) -> Timeline | None:
+        if self._hosts_wait is not None:
+            self.end_if_abandoned()
+        return None if self._hosts_wait else self._wanted_timeline()
+
+    def begin(self, ticket: Ticket, key: Hashable, expected_ns: int = 0) -> None:
         """For a wait that blocks the host."""
-        if self._wait is not None or (link := self.link()) is None:
+        if (timeline := self._may_begin()) is None:
+            return
+        wait, queue = Wait(self._sites[key], expected_ns), self._gpu_queue()
+        if queue is None or wait.is_only_timed:
+            self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket))
+            timeline.arrive(wait)
+        elif not queue.is_capturing():
+            self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket))
+            queue.when_reached(partial(self._arrive, wait, timeline), spin=True)
+
+    def begin_on_stream(
+        self, ticket: Ticket, key: Hashable, own: Sequence[Transfer], others: Sequence[Transfer], *, since_post: bool
+    ) -> bool:
+        """For a call that returns at once. Says whether the wait could use notifications.
+
+        With `since_post`, the wait began where the GPU came to the last thing that it was followed to.
+        """
+        if (timeline := self._may_begin()) is None:
             return False
-        try:
-            wait = Wait(self._track, link, self._sites[key], expected_ns)
-            queue = self._gpu_queue() if self._may_have_gpu else self._gpu
-            if queue is None or wait.is_only_timed:
-                self._wait = wait
-                wait.arrive()
-            elif not queue.is_capturing():
-                self._wait = wait
-                queue.when_reached(partial(self._arrive, wait, link), spin=True)
-        except Exception as error:
-            self.fail(error)
-        return self._wait is not None
+        fields = timeline.link.page.fields
+        has_slices = fields.time_slices in (native.SLICES_UNTESTED, native.SLICES_WORK)
+        wait = StreamWait(self._sites[key], own, others, Sharing(bool(fields.shares_mps), has_slices))
+        self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket))
+        arrive = partial(self._arrive, wait, timeline)
+        if since_post:
+            self.then(arrive)
+        else:
+            self.when_reached(arrive, spin=self.takes_turns())
+        return self.has_tasks() and wait.wants_notifications()
 
-    def begin_on_stream(self, key: Hashable, exchange: Exchange) -> bool:
-        """For a call that returns at once. If it is to be posted late, the stream gets a stop in front of it."""
-        if self._wait is not None or (link := self.link()) is None:
+    def end(self, ticket: Ticket) -> bool:
+        """False if begin() lent nothing for this ticket."""
+        hosts_wait = self._hosts_wait
+        if hosts_wait is None or hosts_wait.ticket() is not ticket:
             return False
-        try:
-            self._wait = wait = StreamWait(self._track, link, self._sites[key], exchange)
-            fields = link.page.fields
-            would_take_turns = fields.heirs and self._host_is_in_a_lent_iteration and not fields.shares_mps
-            stop = wait.plan_late_post(self._draw_stop) if exchange.may_post_late and would_take_turns else None
-            # A sleeping thread sees a wait's ends late and unevenly, which late posts would have to allow for.
-            self._spins = bool(would_take_turns)
-            self.when_reached(partial(self._arrive, wait, link), spin=self._spins)
-            if stop:
-                stop.queue()
-        except Exception as error:
-            self.fail(error)
-        return self._wait is not None
+        wait, timeline, _ = hosts_wait
+        if wait.on_stream:
+            self.when_reached(partial(timeline.leave, wait), spin=self.takes_turns())
+        else:
+            timeline.leave(wait)
+        self._hosts_wait = None
+        return True
 
-    def _draw_stop(self) -> Stop | None:
-        return self._gpu.draw_stop() if self._gpu else None
+    def end_if_abandoned(self) -> None:
+        """Any thread."""
+        hosts_wait = self._hosts_wait
+        if hosts_wait is not None and hosts_wait.ticket() is None:
+            hosts_wait.timeline.leave(hosts_wait.wait, learn=False)
+            if self._hosts_wait is hosts_wait:
+                self._hosts_wait = None
 
-    def end(self) -> None:
-        wait, self._wait = self._wait, None
-        try:
-            if wait is not None:
-                self.when_reached(wait.leave, spin=self._spins) if wait.on_stream else wait.leave()
-        except Exception as error:
-            self.fail(error)
-
-    def wants_notices(self) -> bool:
-        """For the wait that the host is in."""
-        return isinstance(self._wait, StreamWait) and self._wait.wants_notices()
+    def has_run_dry(self) -> bool:
+        """Any thread."""
+        return self._gpu is None or self._gpu.is_idle()
 
     def hear(self) -> None:
-        """Any thread: a neighbour's notice has come."""
-        if wait := self._track.current:
-            wait.hear()
+        """Any thread: a peer's notification has come."""
+        if timeline := self._timeline:
+            timeline.update()
 
-    def _arrive(self, wait: Wait, link: Link) -> None:
-        wait.arrive()
+    def _arrive(self, wait: Wait, timeline: Timeline) -> None:
+        timeline.arrive(wait)
         # In a long wait, this costs the trainer nothing.
         is_long = wait.forecast.length_ns >= ANCHOR_NS or wait.forecast.is_erratic
         if self._gpu and is_long and wait.start_ns >= self._report_at_ns:
-            self._report_at_ns, fields = wait.start_ns + REPORT_MEMORY_NS, link.page.fields
+            self._report_at_ns, fields = wait.start_ns + REPORT_MEMORY_NS, timeline.link.page.fields
             fields.reserved_bytes, fields.peak_reserved_bytes = gpu.reserved_bytes(self._gpu.index)
 
     def _gpu_queue(self) -> gpu.GpuQueue | None:
-        if self._gpu is None and (index := gpu.torch_index_of(self.device)) is not None:
+        may_have_one = self._gpu is None and core_of(self.device) is None
+        if may_have_one and (index := gpu.torch_index_of(self.device)) is not None:
             self._gpu = gpu.GpuQueue(index, self.fail)
         return self._gpu
-
-    def _look_for_stalls(self) -> None:
-        try:
-            while self._link is not None:
-                wait = self._track.current
-                if wait and wait.has_stalled() and (wait.on_stream or self._gpu is None or self._gpu.is_idle()):
-                    wait.offer_if_stalled()
-                time.sleep(LOOK_FOR_STALLS_S)
-        except Exception as error:
-            self.fail(error)
 
     def _check_agent(self) -> None:
         if self.failure is not None:
             return
         try:
-            if self._link is not None and not self._link.is_current():
+            if self._timeline is not None and not self._timeline.is_current():
                 self._drop_link()
-            if self._link is None:
-                self._link = Link.find(self.paths, self.device)
-            if self._link is not None and not (self._watchman and self._watchman.is_alive()):
-                self._watchman = threading.Thread(target=self._look_for_stalls, name="freeride-stalls", daemon=True)
-                self._watchman.start()
+            if self._timeline is None and (link := Link.find(self.paths, self.device)):
+                self._timeline = Timeline(link, self)
+                self._timeline.start()
         except (FreeRideError, OSError) as error:  # another agent may come that we can talk to
+            shield.pass_on_if_the_trainers(error)
             warn_once(str(error))
-        except Exception as error:
-            self.fail(error)
-            return
-        self._check_at_ns = monotonic_ns() + (CHECK_AGENT_NS if self._link else LOOK_FOR_AGENT_NS)
+        self._check_at_ns = monotonic_ns() + (CHECK_AGENT_NS if self._timeline else LOOK_FOR_AGENT_NS)
 
     def _drop_link(self) -> None:
-        link, self._link, self._iterations = self._link, None, Iterations()
-        if link is not None:
-            with self._track.lock:
-                self._track.anchor_ns = 0
-                link.drop()
+        if timeline := self._timeline:
+            timeline.end()
+        self._timeline, self._iterations = None, Iterations()
 
     def fail(self, error: Exception) -> None:
         self.failure = f"the hooks failed with {error!r}"
         self._check_at_ns = NEVER_NS
+        with shield.ignoring(Exception):
+            self._drop_link()
         warn_once(self.failure)
         notes.publish(self.device, unhooked=self.failure)
-        self._drop_link()
 
     def disown(self) -> None:
         """In a forked child, where the page, the socket and CUDA all belong to the parent."""
         self.failure = "this process is a fork of the trainer"
         self._check_at_ns = NEVER_NS
-        link, self._link, self._wait, self._gpu = self._link, None, None, None
-        if link is not None:
-            link.page.resign()
+        timeline, self._timeline, self._hosts_wait, self._gpu = self._timeline, None, None, None
+        if timeline is not None:
+            timeline.disown()
 
 
 _lenders: dict[tuple[Paths, str], Lender] = {}

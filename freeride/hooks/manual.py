@@ -3,8 +3,9 @@
 import os
 import sys
 
-from freeride.hooks import gpu, setting
-from freeride.hooks.lender import Lender, lender_for, warn_once
+from freeride.hooks import gpu, setting, shield
+from freeride.hooks.forecast import MOST_PLACES
+from freeride.hooks.lender import Lender, Ticket, lender_for, warn_once
 from freeride.hooks.patches import Patches
 
 MAX_EXPECTED_S = 86400
@@ -25,7 +26,7 @@ def step() -> None:
     _iteration += 1
     for lender in set(_lenders.values()):
         if lender is not None:
-            lender.mark_iteration(_iteration)
+            shield.call(lender.fail, lender.mark_iteration, _iteration)
 
 
 def marks_iterations() -> bool:
@@ -37,19 +38,28 @@ def lender_of(device: object, user: Patches | None = None) -> Lender | None:
     # A trainer may mark a wait before it first touches CUDA.
     key = ("default", gpu.current_gpu_index()) if device is None else device, os.environ.get("FREERIDE_DIR"), user
     if key not in _lenders:
-        _lenders[key] = None
-        if setting.reason_to_stay_out() is None:
-            try:
-                lender = lender_for(setting.default_device() if device is None else setting.named_device(device))
-            except Exception as error:
-                warn_once(str(error))
-                return None
-            _lenders[key] = lender
-            lender.acquire()
-            if user:
-                user.on_undo(lender.release)
-                user.on_undo(lambda: _lenders.pop(key))
+        _lenders[key] = _acquire(device)
+        if user and (lender := _lenders[key]):
+            user.on_undo(lender.release)
+            user.on_undo(lambda: _lenders.pop(key))
     return _lenders[key]
+
+
+def _acquire(device: object) -> Lender | None:
+    if setting.reason_to_stay_out() is not None:
+        return None
+    try:
+        lender = lender_for(setting.default_device() if device is None else setting.named_device(device))
+        lender.acquire()
+    except Exception as error:
+        shield.pass_on_if_the_trainers(error)
+        warn_once(str(error))
+        return None
+    return lender
+
+
+def _refuse(error: Exception) -> None:
+    warn_once(f"bubble() takes a device name and a number of seconds ({error})")
 
 
 class bubble:
@@ -59,24 +69,28 @@ class bubble:
     rank's core. Without `expected_s` the length is learned.
     """
 
-    __slots__ = ("_expected_ns", "_lender", "_lending")
+    __slots__ = ("_expected_ns", "_lender", "_ticket")
 
     def __init__(self, device: object = None, expected_s: float | None = None) -> None:
-        try:
-            self._lender = lender_of(device)
-            self._expected_ns = 0 if expected_s is None else max(1, int(min(expected_s, MAX_EXPECTED_S) * 1e9))
-        except (TypeError, ValueError, OverflowError) as error:
-            warn_once(f"bubble() takes a device name and a number of seconds ({error})")
-            self._lender = None
+        self._ticket: Ticket | None = None
+        self._lender = shield.call(_refuse, self._find_lender, device, expected_s)
+
+    def _find_lender(self, device: object, expected_s: float | None) -> Lender | None:
+        self._expected_ns = 0 if expected_s is None else max(1, int(min(expected_s, MAX_EXPECTED_S) * 1e9))
+        return lender_of(device)
 
     def __enter__(self) -> None:
         global _position
         caller = sys._getframe(1)
         key = id(caller.f_code), caller.f_lasti, _position
-        if _position:
+        if 0 < _position < MOST_PLACES:
             _position += 1
-        self._lending = self._lender is not None and self._lender.begin(key, self._expected_ns)
+        if lender := self._lender:
+            ticket = Ticket()
+            shield.call(lender.fail, lender.begin, ticket, key, self._expected_ns)
+            self._ticket = ticket
 
     def __exit__(self, *exception: object) -> None:
-        if self._lending and self._lender is not None:
-            self._lender.end()
+        ticket, self._ticket = self._ticket, None
+        if ticket and (lender := self._lender):
+            shield.call(lender.fail, lender.end, ticket)

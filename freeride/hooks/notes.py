@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import threading
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,6 +10,7 @@ from typing import Any, TextIO
 from freeride.bus import notes
 from freeride.bus.paths import Paths, require_private
 from freeride.errors import FreeRideError
+from freeride.hooks import shield
 
 LOOK_FOR_AGENT_S = 1.0
 
@@ -18,18 +20,18 @@ class _Publisher:
         self._writer = os.urandom(4).hex()
         self._facts: dict[Path, dict[str, Any]] = {}
         self.written: dict[Path, tuple[dict[str, Any], TextIO]] = {}
-        self._changed = threading.Event()
+        self._changed = queue.SimpleQueue[None]()  # unlike an Event, safe in a signal handler
         threading.Thread(target=self._run, name="freeride-notes", daemon=True).start()
 
     def update(self, device: str, facts: dict[str, Any]) -> None:
         path = Paths.from_environment().note(device, self._writer)
         self._facts[path] = self._facts.get(path, {}) | facts
-        self._changed.set()
+        self._changed.put(None)
 
     def _run(self) -> None:
         while True:
-            self._changed.wait(LOOK_FOR_AGENT_S)
-            self._changed.clear()
+            with contextlib.suppress(queue.Empty):
+                self._changed.get(timeout=LOOK_FOR_AGENT_S)
             for path, facts in list(self._facts.items()):
                 earlier, file = self.written.get(path, (None, None))
                 with contextlib.suppress(OSError, FreeRideError, TypeError, ValueError):
@@ -45,7 +47,7 @@ _publishers: list[_Publisher] = []
 
 def publish(device: str, **facts: Any) -> None:
     """The facts are those of bus.notes.FACTS, and None withdraws one. Never raises, and never blocks."""
-    with contextlib.suppress(Exception):
+    with shield.ignoring(Exception):
         if not _publishers:
             _publishers.append(_Publisher())
         _publishers[0].update(device, facts)

@@ -1,10 +1,21 @@
-"""One wait of the trainer: when its bubble opens and closes, and what is learned from it."""
+"""One wait of the trainer: when its bubble opens and closes, and what is learned from it.
 
-import threading
-from time import monotonic_ns
+This is policy alone. The time is given to each method, which says what to do with the bubble, and the lender does it.
+"""
 
-from freeride.hooks.forecast import SHORT_STREAK, WORTH_LENDING_NS, Forecast, Site
-from freeride.hooks.link import Link
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from freeride.hooks.forecast import (
+    FEWEST_FOR_A_SPREAD,
+    SHORT_STREAK,
+    WINDOW,
+    WORTH_LENDING_NS,
+    Forecast,
+    Site,
+    TransferTime,
+)
 
 # Later waits are timed from the end of a bubble this long, which a slow transfer is not mistaken for.
 ANCHOR_NS = 3_000_000
@@ -12,14 +23,53 @@ ANCHOR_NS = 3_000_000
 RENEW_AHEAD_NS = 3_500_000
 STALL_NS = 10_000_000
 
+# How long a task keeps the GPU before the trainer's spinning kernel gets a turn, which is as long as the driver's.
+DRIVERS_SLICE_NS = 2_048_000
+NOTIFIED_SLICE_NS = 256_000_000
+STEADY_SLICE_NS = 64_000_000
+# An end that nobody foresees costs the trainer half a slice. Where that is likely, a slice is this part of the wait.
+WAIT_PER_SLICE = 64
+STEADY_SPREAD = 0.1  # of the forecast
+NOTIFICATIONS_MISSED = 4
 
-class Track:
-    """A device's waits, one after another. The trainer's thread, the GPU's follower and notices all act on them."""
+# With no notifications, a long slice hides a peer that comes early. So the bubble ends a little before its forecast,
+# and a wait that ends ahead of the forecast was probably held up.
+UNNOTIFIED_MARGIN_NS = 500_000
+AHEAD_NS = 150_000
+FIRST_RUNS = 4
+# A host may be too slow to see that. So a run that ends this soon after its forecast cannot raise it, and every few
+# runs the bubble ends this much sooner, as a check.
+UNCLEAR_NS = 2_000_000
+CHECK_EVERY_RUNS = 8
+EARLY_NS = 1_500_000
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.anchor_ns = 0
-        self.current: Wait | None = None
+# A send of this size lies in NCCL's buffers until the peer comes, and needs the GPU only at its start.
+BUFFERED_BYTES = 2**19
+LEAST_TRANSFER_NS = 100_000
+# Under MPS a transfer runs beside side work. A smaller one than this waits for its link, and needs little of the GPU.
+SHARED_TRANSFER_BYTES = 2**24
+
+
+class Offer(NamedTuple):
+    """Opens the bubble. native/page/page.h explains the fields."""
+
+    forecast_ns: int
+    erratic_after_ns: int = 0
+    transfer_ns: int = 0
+    takes_turns: bool = False
+    slice_ns: int = 0
+    is_notified: bool = False
+
+
+class Revise(NamedTuple):
+    end_ns: int
+
+
+class Close(NamedTuple):
+    pass
+
+
+Command = Offer | Revise | Close | None
 
 
 class Wait:
@@ -27,73 +77,249 @@ class Wait:
 
     on_stream = False
     start_ns = 0
+    look_at_ns = 0  # when update() is next due, if it is
     forecast = Forecast()
-    _is_open = _is_over = False
+    is_open = is_over = False
 
-    def __init__(self, track: Track, link: Link, site: Site, expected_ns: int = 0) -> None:
-        self._track = track
-        self._link = link
+    def __init__(self, site: Site, expected_ns: int = 0) -> None:
         self._site = site
         self._expected_ns = expected_ns
+        self._anchor_ns = 0
         self.is_only_timed = site.is_short and not expected_ns
 
-    def arrive(self) -> None:
-        with self._track.lock:
-            if self._is_over or not self._link.lends:
-                return
-            self._track.current, self.start_ns = self, monotonic_ns()
-            if not self.is_only_timed:
-                self.forecast = self._site.forecast(self._expected_ns, self._track.anchor_ns)
-                self._site.was_erratic = self.forecast.is_erratic
-            self._begin()
+    def arrive(self, now_ns: int, anchor_ns: int) -> Command:
+        """`anchor_ns` is the end of the last long wait, or 0."""
+        self.start_ns, self._anchor_ns = now_ns, anchor_ns
+        if self.is_only_timed:
+            return None
+        self.forecast = self._site.forecast(self._expected_ns, anchor_ns)
+        self._site.was_erratic = self.forecast.is_erratic
+        return self._begin(now_ns)
 
-    def _begin(self) -> None:
+    def _begin(self, now_ns: int) -> Command:
+        length_ns = self.forecast.left_ns(now_ns)
+        if self.forecast.is_erratic:
+            return Offer(length_ns, max(length_ns - RENEW_AHEAD_NS, WORTH_LENDING_NS))
+        return Offer(length_ns)
+
+    def update(self, now_ns: int) -> Command:
+        """A notification has come, or look_at_ns. The host sees this wait's end soon enough by itself."""
+        return None
+
+    def has_stalled(self, now_ns: int) -> bool:
+        """A wait that is usually short may be the one in which a checkpoint or a straggler is waited for."""
+        return self.is_only_timed and not self.is_open and now_ns >= self.start_ns + STALL_NS
+
+    def lend_the_stall(self, now_ns: int) -> Command:
+        return Offer(0)
+
+    def leave(self, now_ns: int, *, had_a_lease: bool) -> bool:
+        """Says whether later waits are timed from now."""
+        length_ns = now_ns - self.start_ns if self.start_ns else 0
         if not self.is_only_timed:
-            length_ns = self.forecast.left_ns(self.start_ns)
-            self._offer(length_ns, max(length_ns - RENEW_AHEAD_NS, WORTH_LENDING_NS) if self.forecast.is_erratic else 0)
-
-    def _offer(self, forecast_ns: int, erratic_after_ns: int = 0, transfer_ns: int = 0) -> None:
-        self._is_open = True
-        self._link.offer(forecast_ns, erratic_after_ns, transfer_ns, self._takes_turns())
-
-    def _takes_turns(self) -> bool:
+            return self._record(length_ns)
+        if length_ns >= WORTH_LENDING_NS:  # by the host, whose GPU may have been busy all along
+            self._site.short_streak = SHORT_STREAK - 1
         return False
 
-    def _close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._link.page.close()
+    def _record(self, length_ns: int) -> bool:
+        since_anchor_ns = self.start_ns + length_ns - self._anchor_ns if self._anchor_ns and self.start_ns else 0
+        self._site.record(length_ns, self._expected_ns, since_anchor_ns)
+        return length_ns >= ANCHOR_NS
 
-    def hear(self) -> None:
-        """Some notice has come. The host sees this wait's end soon enough by itself."""
 
-    def has_stalled(self) -> bool:
-        """A wait that is usually short may be the one in which a checkpoint or a straggler is waited for."""
-        return self.is_only_timed and not self._is_open and monotonic_ns() >= self.start_ns + STALL_NS
+class Arrival(NamedTuple):
+    """When a peer came to a call, or has promised to."""
 
-    def offer_if_stalled(self) -> None:
-        with self._track.lock:
-            if self.has_stalled() and not self._is_over and self._link.lends:
-                self._offer(0)
+    at_ns: int
+    has_come: bool
 
-    def leave(self) -> None:
-        with self._track.lock:
-            self._is_over = True
-            if self._track.current is self:
-                self._track.current = None
-            if self._link.lends:
-                self._close()
-                self._learn(monotonic_ns())
 
-    def _learn(self, now_ns: int) -> None:
-        length_ns = self.start_ns and now_ns - self.start_ns
-        if not self.is_only_timed:
-            self._record(length_ns, now_ns, now_ns)
-        elif length_ns >= WORTH_LENDING_NS:  # by the host, whose GPU may have been busy all along
-            self._site.short_streak = SHORT_STREAK - 1
+@dataclass(eq=False)
+class Transfer:
+    """A send, a receive or a collective. It needs the GPU as soon as this rank and its peers have all come to it."""
 
-    def _record(self, length_ns: int, end_ns: int, left_ns: int) -> None:
-        anchor_ns = self._track.anchor_ns
-        self._site.record(length_ns, self._expected_ns, anchor_ns and end_ns - anchor_ns)
-        if length_ns >= ANCHOR_NS:
-            self._track.anchor_ns = left_ns
+    time: TransferTime
+    is_send: bool = False
+    arrival: Callable[[], Arrival | None] = lambda: None
+    is_notified: bool = False  # the peers' notifications have been coming
+    posted_ns: int = 0  # when the GPU came to it
+
+    @property
+    def is_buffered(self) -> bool:
+        return self.is_send and self.time.size_bytes <= BUFFERED_BYTES
+
+    def came_ns(self) -> int:
+        """0 unless the peers are known to have come."""
+        arrival = self.arrival()
+        return arrival.at_ns if arrival and arrival.has_come else 0
+
+
+class Sharing(NamedTuple):
+    """How tasks share the GPU with a kernel of the trainer's."""
+
+    has_mps: bool
+    has_slices: bool
+
+
+class StreamWait(Wait):
+    """For a call that returns at once and leaves a kernel spinning, as NCCL's do. leave() too follows the device.
+
+    Its bubble ends when the peers come, since the transfer that follows needs the GPU. So do `others`, the transfers
+    that were posted earlier and are waited for later, and the bubble is closed for as long as each takes.
+    """
+
+    on_stream = True
+    _slice_ns = _due_ns = 0
+    _is_a_check = False
+
+    def __init__(self, site: Site, own: Sequence[Transfer], others: Sequence[Transfer], sharing: Sharing) -> None:
+        super().__init__(site)
+        self._own = own
+        self._all = [*own, *others]
+        self._awaited = [each for each in own if not each.is_buffered] or own
+        self._sharing = sharing
+
+    def wants_notifications(self) -> bool:
+        if not self._sharing.has_mps:
+            return True
+        strays = self._site.was_erratic or self._site.earliness > WINDOW
+        return strays and self._transfer_ns() > 0
+
+    def _length_ns(self, transfer: Transfer) -> int:
+        if self._sharing.has_mps and transfer.time.size_bytes <= SHARED_TRANSFER_BYTES:
+            return 0
+        return transfer.time.most_ns
+
+    def _transfer_ns(self) -> int:
+        return max(map(self._length_ns, self._own))
+
+    def _came_ns(self) -> int:
+        """When the last of the awaited peers came; 0 until then."""
+        times_ns = [each.came_ns() for each in self._awaited]
+        return max(times_ns) if all(times_ns) else 0
+
+    def _promised_ns(self) -> int:
+        arrivals = [each.arrival() for each in self._awaited]
+        return max(each.at_ns for each in arrivals if each) if all(arrivals) else 0
+
+    def _moving_until_ns(self) -> int:
+        """Until when some transfer needs the GPU. A peer that sends no notifications may have been there first."""
+        until_ns = 0
+        for transfer in self._all:
+            came_ns = transfer.came_ns()
+            ends_the_wait = transfer in self._own and (len(self._own) == 1 or not transfer.is_send)
+            may_have_begun = transfer.is_buffered or not (transfer.is_notified or ends_the_wait)
+            if (came_ns or may_have_begun) and (length_ns := self._length_ns(transfer)):
+                until_ns = max(until_ns, max(came_ns, transfer.posted_ns) + max(length_ns, LEAST_TRANSFER_NS))
+        return until_ns
+
+    def _is_notified(self) -> bool:
+        is_covered = all(each.is_notified or each.is_buffered for each in self._all)
+        return is_covered and self._site.trust_in_notifications > 0
+
+    def _begin(self, now_ns: int) -> Command:
+        self._is_a_check = self._site.runs_since_a_check >= CHECK_EVERY_RUNS
+        self._due_ns = now_ns + self.forecast.left_ns(now_ns)
+        return self.update(now_ns)
+
+    def update(self, now_ns: int) -> Command:
+        self.look_at_ns = 0
+        if not self._due_ns:  # it is only timed
+            return None
+        if self._came_ns():
+            return Close()
+        if (until_ns := self._moving_until_ns()) > now_ns:
+            self.look_at_ns = until_ns
+            return Close()
+        promised_ns = self._promised_ns()
+        has_news = promised_ns not in (0, self._due_ns) and (self.forecast.is_erratic or now_ns > self._due_ns)
+        if has_news:
+            self._due_ns = promised_ns
+        if not self.is_open:
+            return self._offer(now_ns, is_promised=self._due_ns == promised_ns)
+        return Revise(self._due_ns - self._margin_ns()) if has_news else None
+
+    def _choose_slice_ns(self) -> int:
+        site, forecast = self._site, self.forecast
+        if not self._sharing.has_slices:
+            return DRIVERS_SLICE_NS
+        if self._is_notified():
+            return NOTIFIED_SLICE_NS
+        is_steady = site.runs >= FIRST_RUNS and forecast.spread_ns <= STEADY_SPREAD * forecast.length_ns
+        # Of two transfers that need their peers, one may begin at any time in the wait.
+        has_one_end = sum(not each.is_buffered for each in self._all) <= 1
+        if is_steady and has_one_end and not site.is_in_doubt:
+            return STEADY_SLICE_NS
+        return min(max(DRIVERS_SLICE_NS, forecast.length_ns // WAIT_PER_SLICE), STEADY_SLICE_NS // 2)
+
+    def _margin_ns(self) -> int:
+        if self._sharing.has_mps or self._slice_ns == NOTIFIED_SLICE_NS:
+            return 0
+        if self._slice_ns == STEADY_SLICE_NS:
+            return UNNOTIFIED_MARGIN_NS + UNCLEAR_NS * self._is_a_check
+        return DRIVERS_SLICE_NS  # the task's last work may have to wait for the trainer's turn to end
+
+    def _offer(self, now_ns: int, *, is_promised: bool) -> Offer:
+        takes_turns, is_notified = not self._sharing.has_mps, self._is_notified()
+        self._slice_ns = self._choose_slice_ns() if takes_turns else 0
+        end_ns = max(now_ns, self._due_ns - self._margin_ns())
+        erratic_after_ns, unlent_ns = 0, self._transfer_ns()
+        if not is_notified and (takes_turns or unlent_ns):
+            # A lease that the wait's end cuts short would cost a time slice, so only a rare long run gets one.
+            longest_ns = self._site.longest_ns
+            rarely_passed_ns = self.start_ns + max(longest_ns * 5 // 4, longest_ns + 3 * DRIVERS_SLICE_NS)
+            unlent_ns += max(0, rarely_passed_ns - end_ns)
+        elif self.forecast.is_erratic and not is_promised:
+            erratic_after_ns, unlent_ns = max(end_ns - now_ns - RENEW_AHEAD_NS, 1), 0
+        else:
+            unlent_ns = max(0, self._due_ns - end_ns)
+        slice_ns = 0 if self._slice_ns == DRIVERS_SLICE_NS else self._slice_ns
+        return Offer(end_ns - now_ns, erratic_after_ns, unlent_ns, takes_turns, slice_ns, is_notified)
+
+    def has_stalled(self, now_ns: int) -> bool:
+        is_late = now_ns >= self.start_ns + STALL_NS + 2 * self._transfer_ns()
+        return is_late and not self._due_ns and not self._came_ns() and super().has_stalled(now_ns)
+
+    def lend_the_stall(self, now_ns: int) -> Command:
+        self._due_ns = now_ns
+        return self.update(now_ns)
+
+    def leave(self, now_ns: int, *, had_a_lease: bool) -> bool:
+        if not self.start_ns:
+            return False
+        for transfer in self._own:
+            transfer.time.record(now_ns - max(transfer.posted_ns, transfer.came_ns()))
+        site = self._site
+        if came_ns := self._came_ns():
+            site.trust_in_notifications, site.is_in_doubt = NOTIFICATIONS_MISSED, False
+            self._count_earliness(came_ns)
+        else:
+            site.trust_in_notifications = max(0, site.trust_in_notifications - 1)
+            came_ns = self._infer_arrival(now_ns, had_a_lease)
+        return self._record(max(0, came_ns - self.start_ns))
+
+    def _count_earliness(self, came_ns: int) -> int:
+        """Returns by how much the peers came ahead of the forecast."""
+        site, ahead_ns = self._site, self.start_ns + self.forecast.left_ns(self.start_ns) - came_ns
+        if ahead_ns > EARLY_NS and site.runs >= FEWEST_FOR_A_SPREAD:
+            site.earliness = min(site.earliness, WINDOW) + WINDOW
+        else:
+            site.earliness = max(0, site.earliness - 1)
+        return ahead_ns
+
+    def _infer_arrival(self, now_ns: int, had_a_lease: bool) -> int:
+        """When the peers came, from the wait's end. A task's slice may have held that end up."""
+        site, came_ns = self._site, now_ns - self._transfer_ns()
+        ahead_ns = self._count_earliness(came_ns)
+        is_ahead, had_a_long_slice = ahead_ns > AHEAD_NS, self._slice_ns >= STEADY_SLICE_NS
+        # In doubt, slices are short, which shows the wait's true length, until the forecast has come down.
+        is_far_ahead = ahead_ns > UNCLEAR_NS
+        site.is_in_doubt = is_far_ahead or (is_ahead and (site.was_ahead or self._is_a_check))
+        site.was_ahead = is_ahead
+        site.runs_since_a_check = site.runs_since_a_check + 1 if had_a_long_slice and not self._is_a_check else 0
+        if had_a_long_slice and not self._is_a_check and -UNCLEAR_NS < ahead_ns < 0:
+            return came_ns + ahead_ns
+        if had_a_lease and self._slice_ns and not had_a_long_slice:
+            return came_ns - self._slice_ns - 2 * DRIVERS_SLICE_NS  # or the next lease would be too long as well
+        return came_ns

@@ -11,7 +11,7 @@ import torch
 import zmq
 
 from freeride.errors import FreeRideError
-from freeride.hooks.watcher import host_wait
+from freeride.hooks.watcher import watcher
 from freeride.pipeline.errands import Errands
 from freeride.pipeline.mailbox import Mailbox
 
@@ -45,7 +45,7 @@ class Transfers:
         self._sender.add(partial(self._post_when_copied, copied, on_host, peer))
 
     def receive(self, tensor: torch.Tensor, peer: int, wait_name: str) -> None:
-        with host_wait(wait_name):
+        with watcher.host_wait(wait_name):
             data = self._next_from(peer)
         if self._streams:
             stream, computing = self._streams[1], torch.cuda.current_stream(self._device)

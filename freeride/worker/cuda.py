@@ -1,27 +1,23 @@
 """Learns when a task's GPU work is done, whichever framework queued it."""
 
 import ctypes
-import functools
 from ctypes import byref, c_void_p
 
+from freeride.system import cuda
+
 _EVENT_DISABLE_TIMING = 2
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
 
 
 def _check(result: int) -> None:
     if result:
         name = ctypes.c_char_p()
-        _driver().cuGetErrorName(result, byref(name))
+        cuda.driver().cuGetErrorName(result, byref(name))
         raise RuntimeError(f"the task's GPU work failed: {(name.value or b'').decode()} ({result})")
 
 
 def _context() -> c_void_p:
     """Null if the task has not used the GPU yet. It never makes a context."""
-    driver, context = _driver(), c_void_p()
+    driver, context = cuda.driver(), c_void_p()
     if driver.cuCtxGetCurrent(byref(context)) == 0 and not context:  # other threads may do all the GPU work
         flags, active = ctypes.c_uint(), ctypes.c_int()
         driver.cuDevicePrimaryCtxGetState(0, byref(flags), byref(active))
@@ -32,7 +28,7 @@ def _context() -> c_void_p:
 
 def synchronize() -> None:
     if _context():
-        _check(_driver().cuCtxSynchronize())
+        _check(cuda.driver().cuCtxSynchronize())
 
 
 class StepFence:
@@ -43,7 +39,7 @@ class StepFence:
 
     def step_queued(self) -> bool:
         """Waits for every earlier step. True if this one is done too, as it is with a driver before CUDA 12.5."""
-        driver, context, event = _driver(), _context(), c_void_p()
+        driver, context, event = cuda.driver(), _context(), c_void_p()
         recorded = (
             context
             and hasattr(driver, "cuCtxRecordEvent")

@@ -1,8 +1,7 @@
 /* The driver calls that give the GPU work, each in its legacy and its per-thread-stream form. */
+#include "driver/wrap.h"
 #include "gate.h"
-#include "memory.h"
-#include "task.h"
-#include "wrap.h"
+#include "graphs.h"
 
 /* Each takes about a stride: over PCIe, and within the device. */
 #define HOST_PIECE_BYTES ((size_t)8 << 20)
@@ -10,29 +9,26 @@
 
 #define UNPACK(...) __VA_ARGS__
 
-#define GATED(stream, key, arguments)                     \
-    gate_pass pass = gate_enter(stream, per_thread, key); \
-    result = real arguments;                              \
-    gate_leave(pass);                                     \
+#define GATED_WORK(stream, work, arguments)                \
+    gate_pass pass = gate_enter(stream, per_thread, work); \
+    result = real arguments;                               \
+    gate_leave(pass);                                      \
     gate_note_result(result);
+#define GATED(stream, launch, arguments) GATED_WORK(stream, (gate_work){.key = launch}, arguments)
+#define GATED_COPY(stream, arguments) GATED_WORK(stream, (gate_work){.is_copy = true}, arguments)
 
 /* Splits `count` units into calls of at most `most`; the arguments use `done` and `piece`. */
-#define IN_PIECES(stream, count, most, arguments)                          \
-    size_t done = 0, limit = most;                                         \
-    do {                                                                   \
-        size_t piece = count - done < limit ? count - done : limit;        \
-        GATED(stream, gate_hash((uintptr_t)real + limit, piece), arguments) \
-        done += piece;                                                     \
+#define IN_PIECES(stream, copies, count, most, arguments)                                         \
+    size_t done = 0, limit = most;                                                                \
+    do {                                                                                          \
+        size_t piece = count - done < limit ? count - done : limit;                               \
+        gate_work work = {.key = timing_hash((uintptr_t)real + limit, piece), .is_copy = copies}; \
+        GATED_WORK(stream, work, arguments)                                                       \
+        done += piece;                                                                            \
     } while (result == CUDA_SUCCESS && done < count);
 
-static uint64_t kernel_key(CUfunction kernel, const CUlaunchConfig *shape) {
-    uint64_t key = gate_hash((uintptr_t)kernel, shape->shared_bytes);
-    for (int axis = 0; axis < 3; axis++) key = gate_hash(key, (uint64_t)shape->grid[axis] << 32 | shape->block[axis]);
-    return key;
-}
-
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared
-#define SHAPE_KEY kernel_key(kernel, &(CUlaunchConfig){{gx, gy, gz}, {bx, by, bz}, shared, NULL, NULL, 0})
+#define SHAPE_KEY timing_kernel_key(kernel, (unsigned[]){gx, gy, gz}, (unsigned[]){bx, by, bz}, shared)
 
 WRAP(cuLaunchKernel, , _ptsz, (CUfunction kernel, SHAPE, CUstream stream, void **values, void **extra),
      GATED(stream, SHAPE_KEY, (kernel, gx, gy, gz, bx, by, bz, shared, stream, values, extra)));
@@ -42,11 +38,32 @@ WRAP(cuLaunchCooperativeKernel, , _ptsz, (CUfunction kernel, SHAPE, CUstream str
 
 WRAP(cuLaunchKernelEx, , _ptsz, (const CUlaunchConfig *config, CUfunction kernel, void **values, void **extra),
      if (!config) return real(config, kernel, values, extra);
-     GATED(config->stream, kernel_key(kernel, config), (config, kernel, values, extra)));
+     uint64_t launch = timing_kernel_key(kernel, config->grid, config->block, config->shared_bytes);
+     GATED(config->stream, launch, (config, kernel, values, extra)));
 
-/* A captured graph has its own waits inside. */
-WRAP(cuGraphLaunch, , _ptsz, (void *graph, CUstream stream),
-     GATED(stream, GATE_UNTIMED, (graph, stream)));
+WRAP(cuGraphLaunch, , _ptsz, (CUgraphExec graph, CUstream stream), GATED_WORK(stream, graphs_work(graph), (graph, stream)));
+WRAP(cuGraphUpload, , _ptsz, (CUgraphExec graph, CUstream stream), GATED_COPY(stream, (graph, stream)));
+
+/* The launches of CUDA 2, which the driver still has. */
+WRAP_PLAIN_SINCE(0, cuLaunch, , (CUfunction kernel), GATED(NULL, GATE_UNTIMED, (kernel)));
+WRAP_PLAIN_SINCE(0, cuLaunchGrid, , (CUfunction kernel, int width, int height),
+                 GATED(NULL, GATE_UNTIMED, (kernel, width, height)));
+WRAP_PLAIN_SINCE(0, cuLaunchGridAsync, , (CUfunction kernel, int width, int height, CUstream stream),
+                 GATED(stream, GATE_UNTIMED, (kernel, width, height, stream)));
+
+typedef struct {
+    CUfunction kernel;
+    unsigned grid[3], block[3], shared_bytes;
+    CUstream stream;
+} device_launch;
+
+/* A task sees one GPU, so the list has one entry. */
+WRAP_PLAIN(cuLaunchCooperativeKernelMultiDevice, , (device_launch *list, unsigned count, unsigned flags),
+           if (!list || !count) return real(list, count, flags);
+           GATED(list->stream, GATE_UNTIMED, (list, count, flags)));
+
+WRAP(cuStreamWaitEvent, , _ptsz, (CUstream stream, CUevent event, unsigned flags),
+     gate_note_stream_change(); result = real(stream, event, flags););
 
 static bool on_device(CUdeviceptr pointer) {
     unsigned type = 0;
@@ -60,30 +77,41 @@ static size_t piece_bytes(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
 
 #define WRAP_COPY(base, abi, to_type, from_type, most)                                     \
     WRAP(base, abi, _ptds, (to_type to, from_type from, size_t bytes),                     \
-         IN_PIECES(NULL, bytes, most, (to + done, from + done, piece)));                   \
+         IN_PIECES(NULL, true, bytes, most, (to + done, from + done, piece)));                   \
     WRAP(base##Async, abi, _ptsz, (to_type to, from_type from, size_t bytes, CUstream stream), \
-         IN_PIECES(stream, bytes, most, (to + done, from + done, piece, stream)))
+         IN_PIECES(stream, true, bytes, most, (to + done, from + done, piece, stream)))
 
 WRAP_COPY(cuMemcpy, , CUdeviceptr, CUdeviceptr, piece_bytes(to, from, bytes));
 WRAP_COPY(cuMemcpyHtoD, _v2, CUdeviceptr, const char *, HOST_PIECE_BYTES);
 WRAP_COPY(cuMemcpyDtoH, _v2, char *, CUdeviceptr, HOST_PIECE_BYTES);
 WRAP_COPY(cuMemcpyDtoD, _v2, CUdeviceptr, CUdeviceptr, DEVICE_PIECE_BYTES);
 
+#define PEERS CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t bytes
+WRAP(cuMemcpyPeer, , _ptds, (PEERS),
+     IN_PIECES(NULL, true, bytes, DEVICE_PIECE_BYTES, (to + done, to_context, from + done, from_context, piece)));
+WRAP(cuMemcpyPeerAsync, , _ptsz, (PEERS, CUstream stream),
+     IN_PIECES(stream, true, bytes, DEVICE_PIECE_BYTES, (to + done, to_context, from + done, from_context, piece, stream)));
+WRAP(cuMemcpyWithAttributesAsync, , _ptsz, (CUdeviceptr to, CUdeviceptr from, size_t bytes, void *attributes, CUstream stream),
+     IN_PIECES(stream, true, bytes, piece_bytes(to, from, bytes), (to + done, from + done, piece, attributes, stream)));
+
 #define WRAP_FILL(base, type)                                                                             \
     WRAP(base, _v2, _ptds, (CUdeviceptr to, type value, size_t count),                                    \
-         IN_PIECES(NULL, count, DEVICE_PIECE_BYTES / sizeof value, (to + done * sizeof value, value, piece))); \
+         IN_PIECES(NULL, false, count, DEVICE_PIECE_BYTES / sizeof value, (to + done * sizeof value, value, piece))); \
     WRAP(base##Async, , _ptsz, (CUdeviceptr to, type value, size_t count, CUstream stream),               \
-         IN_PIECES(stream, count, DEVICE_PIECE_BYTES / sizeof value, (to + done * sizeof value, value, piece, stream)))
+         IN_PIECES(stream, false, count, DEVICE_PIECE_BYTES / sizeof value, (to + done * sizeof value, value, piece, stream)))
 
 WRAP_FILL(cuMemsetD8, unsigned char);
 WRAP_FILL(cuMemsetD16, unsigned short);
 WRAP_FILL(cuMemsetD32, unsigned);
 
-/* Strided copies and fills get a wait of their own, and stay whole. */
-#define WRAP_WHOLE(base, async_abi, parameters, arguments)                    \
-    WRAP(base, _v2, _ptds, parameters, GATED(NULL, GATE_UNTIMED, arguments)); \
-    WRAP(base##Async, async_abi, _ptsz, (UNPACK parameters, CUstream stream), \
-         GATED(stream, GATE_UNTIMED, (UNPACK arguments, stream)))
+/* Strided, batched and array copies, and strided fills, get a wait of their own and stay whole. */
+#define WRAP_BLOCKING(base, abi, parameters, arguments) WRAP(base, abi, _ptds, parameters, GATED_COPY(NULL, arguments))
+#define WRAP_QUEUED(since, base, abi, parameters, arguments)                   \
+    WRAP_SINCE(since, base, abi, _ptsz, (UNPACK parameters, CUstream stream), \
+               GATED_COPY(stream, (UNPACK arguments, stream)))
+#define WRAP_WHOLE(base, async_abi, parameters, arguments) \
+    WRAP_BLOCKING(base, _v2, parameters, arguments);       \
+    WRAP_QUEUED(FIRST_VERSION, base##Async, async_abi, parameters, arguments)
 
 #define WRAP_FILL_2D(base, type) \
     WRAP_WHOLE(base, , (CUdeviceptr to, size_t pitch, type value, size_t width, size_t height), \
@@ -91,10 +119,42 @@ WRAP_FILL(cuMemsetD32, unsigned);
 
 WRAP_WHOLE(cuMemcpy2D, _v2, (const void *copy), (copy));
 WRAP_WHOLE(cuMemcpy3D, _v2, (const void *copy), (copy));
-WRAP(cuMemcpy2DUnaligned, _v2, _ptds, (const void *copy), GATED(NULL, GATE_UNTIMED, (copy)));
+WRAP_BLOCKING(cuMemcpy2DUnaligned, _v2, (const void *copy), (copy));
+WRAP_BLOCKING(cuMemcpy3DPeer, , (const void *copy), (copy));
+WRAP_QUEUED(FIRST_VERSION, cuMemcpy3DPeerAsync, , (const void *copy), (copy));
 WRAP_FILL_2D(cuMemsetD2D8, unsigned char);
 WRAP_FILL_2D(cuMemsetD2D16, unsigned short);
 WRAP_FILL_2D(cuMemsetD2D32, unsigned);
+
+WRAP_WHOLE(cuMemcpyHtoA, _v2, (void *to, size_t offset, const void *from, size_t bytes), (to, offset, from, bytes));
+WRAP_WHOLE(cuMemcpyAtoH, _v2, (void *to, void *from, size_t offset, size_t bytes), (to, from, offset, bytes));
+WRAP_BLOCKING(cuMemcpyDtoA, _v2, (void *to, size_t offset, CUdeviceptr from, size_t bytes), (to, offset, from, bytes));
+WRAP_BLOCKING(cuMemcpyAtoD, _v2, (CUdeviceptr to, void *from, size_t offset, size_t bytes), (to, from, offset, bytes));
+WRAP_BLOCKING(cuMemcpyAtoA, _v2, (void *to, size_t to_offset, void *from, size_t from_offset, size_t bytes),
+              (to, to_offset, from, from_offset, bytes));
+
+#define BATCH void *sizes, size_t count, void *hints, void *hint_indices, size_t hint_count
+#define BATCH_VALUES sizes, count, hints, hint_indices, hint_count
+WRAP_QUEUED(12080, cuMemcpyBatchAsync, , (void *to, void *from, BATCH, void *failed), (to, from, BATCH_VALUES, failed));
+WRAP_QUEUED(13000, cuMemcpyBatchAsync, _v2, (void *to, void *from, BATCH), (to, from, BATCH_VALUES));
+WRAP_QUEUED(12080, cuMemcpy3DBatchAsync, , (size_t count, void *copies, void *failed, uint64_t flags),
+            (count, copies, failed, flags));
+WRAP_QUEUED(13000, cuMemcpy3DBatchAsync, _v2, (size_t count, void *copies, uint64_t flags), (count, copies, flags));
+WRAP_QUEUED(13020, cuMemcpy3DWithAttributesAsync, , (void *copy, uint64_t flags), (copy, flags));
+WRAP_QUEUED(13050, cuFabricCpyBatchAsync, , (size_t count, void *copies, uint64_t flags), (count, copies, flags));
+WRAP_QUEUED(12060, cuMemBatchDecompressAsync, , (void *batch, size_t count, unsigned flags, void *failed),
+            (batch, count, flags, failed));
+
+typedef struct {
+    int type, id;
+} memory_location;
+
+WRAP_QUEUED(8000, cuMemPrefetchAsync, , (CUdeviceptr memory, size_t bytes, int device), (memory, bytes, device));
+WRAP_QUEUED(12020, cuMemPrefetchAsync, _v2, (CUdeviceptr memory, size_t bytes, memory_location to, unsigned flags),
+            (memory, bytes, to, flags));
+WRAP_QUEUED(13000, cuMemPrefetchBatchAsync, , (void *ranges, BATCH, uint64_t flags), (ranges, BATCH_VALUES, flags));
+WRAP_QUEUED(13000, cuMemDiscardAndPrefetchBatchAsync, , (void *ranges, BATCH, uint64_t flags),
+            (ranges, BATCH_VALUES, flags));
 
 /* These queue nothing, but they are where a program learns of a fault. */
 #define WRAP_WAIT(name, base, since, is_per_thread, parameters, arguments) \
@@ -104,17 +164,4 @@ WRAP_WAIT(cuCtxSynchronize, cuCtxSynchronize, 0, false, (void), ());
 WRAP_WAIT(cuCtxSynchronize_v2, cuCtxSynchronize, 13000, false, (CUcontext context), (context));
 WRAP_WAIT(cuEventSynchronize, cuEventSynchronize, 0, false, (CUevent event), (event));
 WRAP_WAIT(cuStreamSynchronize, cuStreamSynchronize, 0, false, (CUstream stream), (stream));
-WRAP_WAIT(cuStreamSynchronize_ptsz, cuStreamSynchronize, PER_THREAD_VERSION, true, (CUstream stream), (stream));
-
-FR_EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
-    unsigned flags;
-    int active = 1;
-    DRIVER(cuDevicePrimaryCtxGetState, (int, unsigned *, int *), device, &flags, &active);
-    if (!active) {
-        task_require_mps(device);
-        gate_await_long_bubble();
-        if (!memory_admit_context()) return CUDA_ERROR_OUT_OF_MEMORY;
-    }
-    return DRIVER(cuDevicePrimaryCtxRetain, (CUcontext *, int), context, device);
-}
-REGISTER_HOOK(cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, 0, false);
+WRAP_WAIT(cuStreamSynchronize_ptsz, cuStreamSynchronize, 0, true, (CUstream stream), (stream));

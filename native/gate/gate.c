@@ -2,33 +2,35 @@
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "task.h"
 
-/* The forecast GPU time between two waits: what a task may still run after a close. */
-#define STRIDE_NS 300000u
-/* Such a launch does not start just before a lease ends, so the lead need not cover it. */
+/* Such a launch starts only if the lease has room for it, so the safety margin need not cover it. */
 #define LONG_LAUNCH_NS 450000u
-#define MOST_CLOSING_NS 2000000u
 #define LANES 64u
 #define EXIT_PATIENCE_NS 2000000000u
 
 typedef struct {
     uintptr_t stream;
+    fr_lane *marks;
     uint64_t since_wait_ns, last_key;
     uint32_t doorbell; /* as it read at the last wait */
-    uint32_t number;   /* in the slot */
-    bool has_waited;
-} lane;
+    bool has_waited, has_copied;
+} stream_state;
+
+struct lane {
+    /* Keeps the marks of two threads in the order of their places. The driver may block while it is held. */
+    pthread_mutex_t lock;
+    stream_state state;
+};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned long long context_id;
 static CUdeviceptr page_on_device;
-static lane lanes[LANES];
+static lane lanes[LANES]; /* zeros are an unlocked mutex */
+static uintptr_t lane_streams[LANES], last_stream;
 static unsigned next_lane;
-static _Atomic uint32_t mark_count;
 static pid_t context_pid;
 
 static _Noreturn void refuse(const char *what, CUresult result) {
@@ -55,122 +57,151 @@ static void register_page(void) {
     DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &mode);
 }
 
-/* A registration dies with its context. False if there is no context, which the real call reports. */
-static bool follow_context(CUstream stream) {
-    CUcontext context = NULL;
+/* A registration dies with its context. */
+CUcontext gate_context(CUstream stream) {
+    if (!task_find() || !task.gated) return NULL;
+    CUcontext context = NULL, popped;
     unsigned long long id;
     if (DRIVER(cuStreamGetCtx, (CUstream, CUcontext *), stream, &context))
         DRIVER(cuCtxGetCurrent, (CUcontext *), &context); /* a green context's stream has no answer */
-    if (!context) return false;
+    if (!context) return NULL;
     CUresult result = DRIVER(cuCtxGetId, (CUcontext, unsigned long long *), context, &id);
     if (result == CUDA_ERROR_NOT_FOUND) refuse("the driver is too old", result);
-    if (result != CUDA_SUCCESS) return false;
+    if (result != CUDA_SUCCESS) return NULL;
     pthread_mutex_lock(&lock);
     if (!page_on_device || id != context_id) {
         if (page_on_device) timing_forget_events();
         DRIVER(cuCtxPushCurrent_v2, (CUcontext), context);
         register_page();
-        DRIVER(cuCtxPopCurrent_v2, (CUcontext *), &context);
+        DRIVER(cuCtxPopCurrent_v2, (CUcontext *), &popped);
         if (!context_pid) atexit(end_in_a_bubble);
         context_pid = getpid();
         context_id = id;
-        memset(lanes, 0, sizeof lanes);
     }
     pthread_mutex_unlock(&lock);
-    return true;
+    return context;
 }
 
+void gate_note_stream_change(void) {
+    if (!task_find()) return;
+    task.slot->stream_changes++;
+    bool keeps_a_long_slice = task.slot->slice_us > FR_DEFAULT_SLICE_US && fr_owner(task.page->word) != task.owner;
+    if (keeps_a_long_slice) fr_doorbell_ring(&task.slot->doorbell);
+}
+
+static fr_lane *take_marks(void) {
+    fr_lane *marks = &task.slot->lanes[1 + task.slot->lane_count++ % (FR_LANES - 1)];
+    marks->marked_us = marks->queued_us;
+    marks->reached = fr_mark(marks->queued_us, FR_MARK_DONE);
+    marks->pid = (uint32_t)getpid();
+    return marks;
+}
+
+/* Returns it locked. */
 static lane *lane_of(CUstream stream) {
+    pthread_mutex_lock(&lock);
     uintptr_t id = stream == CU_STREAM_PER_THREAD ? (uintptr_t)pthread_self() : (uintptr_t)stream;
-    for (unsigned i = 0; i < LANES; i++)
-        if (lanes[i].stream == id) return &lanes[i];
-    lane *reused = &lanes[next_lane++ % LANES];
-    *reused = (lane){.stream = id, .number = 1 + task.slot->lane_count++ % (FR_LANES - 1)};
-    return reused;
+    id = timing_hash(context_id, id) | 1; /* each context has default streams of its own */
+    unsigned index = 0;
+    while (index < LANES && lane_streams[index] != id) index++;
+    if (index == LANES) lane_streams[index = next_lane++ % LANES] = id;
+    bool has_changed = last_stream && last_stream != id;
+    last_stream = id;
+    pthread_mutex_unlock(&lock);
+
+    if (has_changed) gate_note_stream_change();
+    lane *found = &lanes[index];
+    pthread_mutex_lock(&found->lock);
+    if (found->state.stream != id) found->state = (stream_state){.stream = id, .marks = take_marks()};
+    return found;
 }
 
-static CUdeviceptr on_device(const _Atomic uint32_t *field) {
-    return page_on_device + (CUdeviceptr)((const char *)field - (const char *)task.page);
+static CUstreamMemOp on_word(int operation, const volatile void *word, uint32_t value, unsigned flags) {
+    CUdeviceptr offset = (CUdeviceptr)((const volatile char *)word - (const char *)task.page);
+    return (CUstreamMemOp){.operation = operation, .address = page_on_device + offset, .value = value, .flags = flags};
 }
 
-static CUstreamMemOp write_mark(uint32_t mark) {
-    CUdeviceptr address = on_device(&task.slot->gpu_mark);
-    return (CUstreamMemOp){.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32, .address = address, .value = mark};
+static CUstreamMemOp write_mark(fr_lane *marks, uint32_t mark) {
+    return on_word(CU_STREAM_MEM_OP_WRITE_VALUE_32, &marks->reached, mark, 0);
+}
+
+unsigned gate_write_wait(CUstreamMemOp operations[GATE_MOST_OPERATIONS], fr_lane *marks, uint32_t waiting_mark,
+                         uint32_t running_mark, uint64_t cost_ns) {
+    unsigned count = 0;
+    operations[count++] = write_mark(marks, waiting_mark);
+    operations[count++] = on_word(CU_STREAM_MEM_OP_WAIT_VALUE_32, task.page, task.owner, CU_STREAM_WAIT_VALUE_EQ);
+    if (cost_ns >= LONG_LAUNCH_NS) {
+        /* The safety margin covers a stride, and a launch's length varies a little. */
+        uint32_t need = fr_lease_left((uint32_t)((cost_ns + cost_ns / 32 - GATE_STRIDE_NS) / 1000));
+        operations[count++] = on_word(CU_STREAM_MEM_OP_WAIT_VALUE_32, &task.slot->lease_left, need, CU_STREAM_WAIT_VALUE_GEQ);
+        if (!atomic_exchange(&task.slot->has_long_launches, 1)) fr_doorbell_ring(&task.slot->doorbell);
+    }
+    operations[count++] = write_mark(marks, running_mark);
+    return count;
 }
 
 static void queue_operations(CUstream stream, CUstreamMemOp *operations, unsigned count) {
     CUresult result = DRIVER(cuStreamBatchMemOp_v2, (CUstream, unsigned, CUstreamMemOp *, unsigned), stream,
                              count, operations, 0);
-    /* Any other error is the task's own (a fault, a broken capture), and its launch will report it. */
+    /* Any other error is the task's own (a fault), and its launch will report it. */
     if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_FOUND || result == CUDA_ERROR_INVALID_VALUE)
         refuse("the GPU cannot wait on memory", result);
 }
 
-static void queue_wait(CUstream stream, uint32_t lane_number, bool is_long) {
-    uint32_t mark = fr_mark(lane_number, ++mark_count);
-    CUstreamMemOp operations[4] = {write_mark(mark)};
-    unsigned count = 1;
-    if (is_long)
-        operations[count++] = (CUstreamMemOp){
-            CU_STREAM_MEM_OP_WAIT_VALUE_32, on_device(&task.slot->closing), 0, CU_STREAM_WAIT_VALUE_EQ, {0}};
-    operations[count++] =
-        (CUstreamMemOp){CU_STREAM_MEM_OP_WAIT_VALUE_32, page_on_device, task.owner, CU_STREAM_WAIT_VALUE_EQ, {0}};
-    operations[count++] = write_mark(mark + 1);
-    queue_operations(stream, operations, count);
-    if (lane_number) task.slot->lane_marks[lane_number] = mark;
+static void queue_wait(CUstream stream, stream_state *state, bool is_copy, uint64_t forecast_ns) {
+    uint32_t place_us = state->marks->queued_us;
+    bool is_long = !forecast_ns || forecast_ns >= LONG_LAUNCH_NS;
+    uint32_t waiting = fr_mark(place_us, is_copy || state->has_copied ? FR_MARK_WAITING_ELSEWHERE : FR_MARK_WAITING);
+    uint32_t running = fr_mark(place_us, is_long ? FR_MARK_RUNNING_LONG : FR_MARK_RUNNING);
+    CUstreamMemOp operations[GATE_MOST_OPERATIONS];
+    queue_operations(stream, operations, gate_write_wait(operations, state->marks, waiting, running, forecast_ns));
+    state->marks->marked_us = place_us;
+    state->since_wait_ns = 0;
+    state->has_waited = true;
+    state->has_copied = false;
 }
 
-static void note_long_launch(uint64_t cost_ns) {
-    uint32_t excess_ns = cost_ns - STRIDE_NS < MOST_CLOSING_NS ? (uint32_t)(cost_ns - STRIDE_NS) : MOST_CLOSING_NS;
-    uint32_t fading_ns = task.slot->long_launch_ns / 256 * 255;
-    task.slot->long_launch_ns = excess_ns > fading_ns ? excess_ns : fading_ns;
-}
-
-gate_pass gate_enter(CUstream stream, bool per_thread, uint64_t key) {
+gate_pass gate_enter(CUstream stream, bool per_thread, gate_work work) {
     if (!stream) stream = per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
-    if (!task_find() || !task.gated || !follow_context(stream)) return (gate_pass){0};
+    if (!gate_context(stream)) return (gate_pass){0};
     int capturing = 0;
     DRIVER(cuStreamIsCapturing, (CUstream, int *), stream, &capturing);
+    if (capturing) return (gate_pass){0}; /* a graph gets its waits when it is instantiated */
 
-    pthread_mutex_lock(&lock);
     lane *lane = lane_of(stream);
-    /* Libraries launch one kernel, with one grid, for many sizes. What ran before tells them apart. */
-    uint64_t key_in_place = gate_hash(gate_hash(0, lane->last_key), key) | 1;
+    stream_state *state = &lane->state;
+    launch_key key = {work.key, state->last_key};
     bool due = false;
-    uint64_t cost_ns = key == GATE_UNTIMED ? 0 : timing_forecast_ns(key_in_place, &due);
-    if (!cost_ns) cost_ns = capturing && key != GATE_UNTIMED ? STRIDE_NS / 4 : STRIDE_NS;
+    uint64_t forecast_ns = work.key == GATE_UNTIMED ? 0 : timing_forecast_ns(key, &due);
+    uint64_t cost_ns = forecast_ns ? forecast_ns : GATE_STRIDE_NS + work.self_gated_ns;
     uint32_t doorbell = task.slot->doorbell;
     /* After a close, an idle stream has no wait ahead of it, whatever is left of its stride. */
-    bool unguarded = !capturing && (!lane->has_waited || lane->doorbell != doorbell);
-    bool must_wait = unguarded || lane->since_wait_ns + cost_ns > STRIDE_NS;
-    lane->since_wait_ns = cost_ns + (must_wait ? 0 : lane->since_wait_ns);
-    lane->last_key = key;
-    lane->doorbell = doorbell;
-    lane->has_waited = !capturing;
-    uint32_t lane_number = capturing ? 0 : lane->number;
-    pthread_mutex_unlock(&lock);
+    bool unguarded = !state->has_waited || state->doorbell != doorbell;
+    if (unguarded || state->since_wait_ns + cost_ns > GATE_STRIDE_NS) queue_wait(stream, state, work.is_copy, forecast_ns);
+    state->since_wait_ns += cost_ns;
+    state->marks->queued_us += (uint32_t)(cost_ns / 1000) + 1;
+    state->last_key = work.key;
+    state->has_copied |= work.is_copy;
+    state->doorbell = doorbell;
+    pthread_mutex_unlock(&lane->lock);
 
-    if (cost_ns >= LONG_LAUNCH_NS) note_long_launch(cost_ns);
-    if (must_wait) queue_wait(stream, lane_number, cost_ns >= LONG_LAUNCH_NS);
-    stopwatch *watch = due && !capturing ? timing_start(key_in_place, stream) : NULL;
-    return (gate_pass){stream, watch, cost_ns >= STRIDE_NS ? lane_number : 0};
+    return (gate_pass){stream, due ? timing_start(key, stream) : NULL, cost_ns >= GATE_STRIDE_NS ? lane : NULL};
 }
 
 void gate_leave(gate_pass pass) {
     timing_stop(pass.watch, pass.stream);
     if (!pass.lane_to_mark) return;
-    uint32_t mark = fr_mark(pass.lane_to_mark, ++mark_count);
-    CUstreamMemOp operation = write_mark(mark);
+    pthread_mutex_lock(&pass.lane_to_mark->lock);
+    fr_lane *marks = pass.lane_to_mark->state.marks;
+    CUstreamMemOp operation = write_mark(marks, fr_mark(marks->queued_us, FR_MARK_DONE));
     queue_operations(pass.stream, &operation, 1);
-    task.slot->lane_marks[pass.lane_to_mark] = mark;
+    marks->marked_us = marks->queued_us;
+    pthread_mutex_unlock(&pass.lane_to_mark->lock);
 }
 
 void gate_note_result(CUresult result) {
     bool is_fatal = result >= CUDA_ERROR_ILLEGAL_ADDRESS && result <= CUDA_ERROR_LAUNCH_FAILED;
-    if (is_fatal && task.page) task.slot->gpu_mark = 0;
-}
-
-void gate_await_long_bubble(void) {
-    if (!task_find() || !task.gated) return;
-    while (!fr_await_lease(task.page, task.owner, FR_NEED_LONGEST, false, FR_FOREVER)) {}
+    if (!is_fatal || !task.page) return;
+    for (unsigned i = 0; i < FR_LANES; i++)
+        if (task.slot->lanes[i].pid == (uint32_t)getpid()) task.slot->lanes[i].pid = 0;
 }

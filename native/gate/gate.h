@@ -2,27 +2,40 @@
 #ifndef FREERIDE_GATE_H
 #define FREERIDE_GATE_H
 
+#include "page/page.h"
 #include "timing.h"
 
 #define GATE_UNTIMED 0u /* the key of work whose length cannot be learned */
+/* The forecast GPU time between two waits: what a task may still run after a close. */
+#define GATE_STRIDE_NS 300000u
+#define GATE_MOST_OPERATIONS 4u
+
+typedef struct {
+    uint64_t key; /* work with the same key takes the same time */
+    bool is_copy;
+    uint64_t self_gated_ns; /* the length of a graph that has waits inside */
+} gate_work;
+
+typedef struct lane lane;
 
 typedef struct {
     CUstream stream;
     stopwatch *watch;
-    uint32_t lane_to_mark; /* the end of long or unknown work is marked, since no later wait may say so */
+    lane *lane_to_mark; /* the end of long or unknown work is marked, since no later wait may say so */
 } gate_pass;
 
-static inline uint64_t gate_hash(uint64_t hash, uint64_t value) {
-    hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
-    return hash ^ hash >> 29;
-}
-
-/* These two go around each call that queues GPU work. Work with the same key takes the same time. */
-gate_pass gate_enter(CUstream stream, bool per_thread, uint64_t key);
+/* These two go around each call that queues GPU work. */
+gate_pass gate_enter(CUstream stream, bool per_thread, gate_work work);
 void gate_leave(gate_pass pass);
+/* A stream that waits for another may keep its context on the GPU, so the supervisor has to know. */
+void gate_note_stream_change(void);
 /* After a fault the GPU writes no more marks, which must not be taken for a kernel that never ends. */
 void gate_note_result(CUresult result);
-/* Blocks the host until the longest bubble begins, for work that no stream wait can hold. */
-void gate_await_long_bubble(void);
+
+/* Lets the stream's context reach the page. NULL if the work is not to be gated, or there is no context. */
+CUcontext gate_context(CUstream stream);
+/* Fills in one wait, ahead of `cost_ns` of work, and returns how many operations it has. */
+unsigned gate_write_wait(CUstreamMemOp operations[GATE_MOST_OPERATIONS], fr_lane *marks, uint32_t waiting_mark,
+                         uint32_t running_mark, uint64_t cost_ns);
 
 #endif

@@ -5,26 +5,35 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "driver/wrap.h"
 #include "task.h"
-#include "wrap.h"
 
 #define PITCH_MULTIPLE 512u
+#define LOOK_AGAIN_US 5000u
 
-/* Pointers and handles come from different spaces. */
-enum kind { POINTER, HANDLE };
+/* Pointers, handles and mapped addresses come from different spaces. */
+enum kind { POINTER, HANDLE, MAPPING };
 
+/* The driver frees memory only once it has been released, and is mapped nowhere. */
 typedef struct {
-    uint64_t id, bytes;
-    enum kind kind;
+    uint64_t bytes, references;
 } allocation;
 
+typedef struct {
+    enum kind kind;
+    uint64_t first, span; /* a mapping spans its bytes, and the others 1 */
+    uint64_t count;       /* a handle can be retained again */
+    allocation *memory;
+} reference;
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static void *allocations;
+static void *references;
 static fr_gpu_user *own_entry;
 
 static int compare(const void *left, const void *right) {
-    const allocation *a = left, *b = right;
-    return a->kind != b->kind ? (int)a->kind - (int)b->kind : (a->id > b->id) - (a->id < b->id);
+    const reference *a = left, *b = right;
+    if (a->kind != b->kind) return (int)a->kind - (int)b->kind;
+    return (a->first >= b->first + b->span) - (b->first >= a->first + a->span);
 }
 
 /* NULL if the task has too many processes on the GPU. */
@@ -43,24 +52,42 @@ static fr_gpu_user *entry(void) {
     return own_entry;
 }
 
-static uint64_t used_bytes(void) {
-    uint64_t bytes = 0;
-    for (unsigned i = 0; i < FR_GPU_USERS; i++)
-        if (task.slot->gpu_users[i].pid) bytes += task.slot->gpu_users[i].bytes + task.slot->gpu_unseen_bytes;
-    return bytes;
-}
-
 /* It books first and checks after, so two processes cannot both take the last of the room. */
 static bool book(uint64_t bytes) {
     if (!task_find()) return true;
+    while (fr_now_ns() < task.page->memory_wanted_until_ns) usleep(LOOK_AGAIN_US);
     fr_gpu_user *user = entry();
     if (!user || bytes > INT64_MAX / FR_GPU_USERS) return false;
     user->bytes += bytes;
-    uint64_t limit_bytes = task.slot->gpu_limit_bytes, wanted_bytes = used_bytes();
+    uint64_t limit_bytes = task.slot->gpu_limit_bytes, wanted_bytes = fr_gpu_bytes(task.slot);
     bool fits = !limit_bytes || wanted_bytes <= limit_bytes;
     if (!fits) user->bytes -= bytes;
     task.slot->gpu_refused_bytes = fits ? 0 : wanted_bytes;
     return fits;
+}
+
+/* These three need the lock. */
+static reference *find(enum kind kind, uint64_t first, uint64_t span) {
+    reference **found = tfind(&(reference){.kind = kind, .first = first, .span = span}, &references, compare);
+    return found ? *found : NULL;
+}
+
+static void drop(reference *held) {
+    if (!--held->memory->references) {
+        own_entry->bytes -= held->memory->bytes;
+        free(held->memory);
+    }
+    tdelete(held, &references, compare);
+    free(held);
+}
+
+static void add(enum kind kind, uint64_t first, uint64_t span, allocation *memory) {
+    reference *made = malloc(sizeof *made);
+    memory->references++;
+    for (reference *stale; (stale = find(kind, first, span));) drop(stale); /* it went with its context */
+    if (!made) return;
+    *made = (reference){kind, first, span, 1, memory};
+    tsearch(made, &references, compare);
 }
 
 static void settle(CUresult result, enum kind kind, const unsigned long long *id, uint64_t bytes) {
@@ -70,27 +97,31 @@ static void settle(CUresult result, enum kind kind, const unsigned long long *id
         own_entry->bytes -= bytes;
         return;
     }
-    *made = (allocation){*id, bytes, kind};
+    *made = (allocation){.bytes = bytes};
     pthread_mutex_lock(&lock);
-    allocation **held = tsearch(made, &allocations, compare);
-    if (held && *held != made) { /* the earlier one went with its context */
-        own_entry->bytes -= (*held)->bytes;
-        (*held)->bytes = bytes;
-        free(made);
-    }
+    add(kind, *id, 1, made);
     pthread_mutex_unlock(&lock);
 }
 
 /* Before the driver's call: after it, another thread may already have been given the same address. */
-static void forget(enum kind kind, uint64_t id) {
+static void forget(enum kind kind, uint64_t first, uint64_t span) {
     pthread_mutex_lock(&lock);
-    allocation **held = tfind(&(allocation){id, 0, kind}, &allocations, compare);
-    if (held) {
-        allocation *found = *held;
-        own_entry->bytes -= found->bytes;
-        tdelete(found, &allocations, compare);
-        free(found);
-    }
+    for (reference *held; span && (held = find(kind, first, span)) && !--held->count;) drop(held);
+    pthread_mutex_unlock(&lock);
+}
+
+static void note_mapping(CUdeviceptr address, uint64_t bytes, uint64_t handle) {
+    pthread_mutex_lock(&lock);
+    reference *held = find(HANDLE, handle, 1);
+    if (held && bytes) add(MAPPING, address, bytes, held->memory);
+    pthread_mutex_unlock(&lock);
+}
+
+static void note_retained(uint64_t handle, CUdeviceptr address) {
+    pthread_mutex_lock(&lock);
+    reference *held = find(HANDLE, handle, 1), *mapping = find(MAPPING, address, 1);
+    if (held) held->count++;
+    else if (mapping) add(HANDLE, handle, 1, mapping->memory);
     pthread_mutex_unlock(&lock);
 }
 
@@ -120,19 +151,29 @@ WRAP_PLAIN(cuMemCreate, , (unsigned long long *handle, size_t bytes, const CUmem
            if (!kind || kind->location_type != CU_MEM_LOCATION_TYPE_DEVICE) return real(handle, bytes, kind, flags);
            CAPPED(HANDLE, handle, bytes, (handle, bytes, kind, flags)));
 
-WRAP_PLAIN(cuMemFree, _v2, (CUdeviceptr pointer), forget(POINTER, pointer); result = real(pointer););
+WRAP_PLAIN(cuMemFree, _v2, (CUdeviceptr pointer), forget(POINTER, pointer, 1); result = real(pointer););
 
 WRAP(cuMemFreeAsync, , _ptsz, (CUdeviceptr pointer, CUstream stream),
-     forget(POINTER, pointer); result = real(pointer, stream););
+     forget(POINTER, pointer, 1); result = real(pointer, stream););
 
-WRAP_PLAIN(cuMemRelease, , (unsigned long long handle), forget(HANDLE, handle); result = real(handle););
+WRAP_PLAIN(cuMemRelease, , (unsigned long long handle), forget(HANDLE, handle, 1); result = real(handle););
+
+WRAP_PLAIN(cuMemMap, , (CUdeviceptr address, size_t bytes, size_t offset, unsigned long long handle, unsigned long long flags),
+           result = real(address, bytes, offset, handle, flags);
+           if (result == CUDA_SUCCESS) note_mapping(address, bytes, handle););
+
+WRAP_PLAIN(cuMemUnmap, , (CUdeviceptr address, size_t bytes), forget(MAPPING, address, bytes); result = real(address, bytes););
+
+WRAP_PLAIN(cuMemRetainAllocationHandle, , (unsigned long long *handle, CUdeviceptr address),
+           result = real(handle, address);
+           if (result == CUDA_SUCCESS) note_retained(*handle, address););
 
 /* Inference engines size their caches from this. */
 static void show_the_cap(size_t *free_bytes, size_t *total_bytes) {
     uint64_t limit_bytes = task_find() ? task.slot->gpu_limit_bytes : 0;
     if (!limit_bytes) return;
     entry();
-    uint64_t taken_bytes = used_bytes(), left_bytes = limit_bytes > taken_bytes ? limit_bytes - taken_bytes : 0;
+    uint64_t taken_bytes = fr_gpu_bytes(task.slot), left_bytes = limit_bytes > taken_bytes ? limit_bytes - taken_bytes : 0;
     if (free_bytes && *free_bytes > left_bytes) *free_bytes = left_bytes;
     if (total_bytes && *total_bytes > limit_bytes) *total_bytes = limit_bytes;
 }

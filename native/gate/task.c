@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "driver.h"
+#include "driver/driver.h"
 
 #define EXIT_REFUSED 70
 

@@ -2,7 +2,7 @@
 #ifndef FREERIDE_TASK_H
 #define FREERIDE_TASK_H
 
-#include "../page.h"
+#include "page/page.h"
 
 typedef struct {
     fr_page *page;

@@ -19,7 +19,7 @@ typedef struct {
 
 struct stopwatch {
     CUevent start, stop;
-    uint64_t key;
+    launch_key key;
     _Atomic enum { RUNNING, STOPPED, SPOILED } state;
 };
 
@@ -29,6 +29,14 @@ static history table[TABLE_SIZE];
 static stopwatch stopwatches[STOPWATCHES];
 static uint64_t started, collected, lookups;
 static unsigned context_changes;
+
+uint64_t timing_kernel_key(CUfunction kernel, const unsigned grid[3], const unsigned block[3], unsigned shared_bytes) {
+    uint64_t key = timing_hash((uintptr_t)kernel, shared_bytes);
+    for (int axis = 0; axis < 3; axis++) key = timing_hash(key, (uint64_t)grid[axis] << 32 | block[axis]);
+    return key;
+}
+
+static uint64_t in_place(launch_key key) { return timing_hash(timing_hash(0, key.before), key.own) | 1; }
 
 static history *history_of(uint64_t key) {
     history *coldest = NULL;
@@ -50,6 +58,11 @@ static uint64_t typical_ns(const history *entry) {
     return c < low ? low : c > high ? high : c;
 }
 
+static void add_sample(uint64_t key, uint32_t length_ns) {
+    history *entry = history_of(key);
+    entry->samples_ns[entry->sample_count++ % SAMPLES] = length_ns;
+}
+
 static void collect(void) {
     if (collected == started) return;
     /* In the default mode, a query would break a capture that is under way on any thread. */
@@ -61,13 +74,15 @@ static void collect(void) {
         if (watch->state == RUNNING || DRIVER(cuEventQuery, (CUevent), watch->stop) == CUDA_ERROR_NOT_READY) break;
         float ms;
         if (DRIVER(cuEventElapsedTime, (float *, CUevent, CUevent), &ms, watch->start, watch->stop)) continue;
-        history *entry = history_of(watch->key);
-        entry->samples_ns[entry->sample_count++ % SAMPLES] = ms < 4000 ? (uint32_t)(ms * 1e6f) + 1 : UINT32_MAX;
+        uint32_t length_ns = ms < 4000 ? (uint32_t)(ms * 1e6f) + 1 : UINT32_MAX;
+        add_sample(in_place(watch->key), length_ns);
+        add_sample(watch->key.own, length_ns);
     }
     DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &mode);
 }
 
-uint64_t timing_forecast_ns(uint64_t key, bool *due) {
+uint64_t timing_forecast_ns(launch_key launch, bool *due) {
+    uint64_t key = in_place(launch);
     pthread_mutex_lock(&lock);
     if (++lookups % COLLECT_EVERY == 0 || history_of(key)->sample_count < SAMPLES) collect();
     history *entry = history_of(key);
@@ -78,12 +93,21 @@ uint64_t timing_forecast_ns(uint64_t key, bool *due) {
     return forecast_ns;
 }
 
+uint64_t timing_recall_ns(launch_key key) {
+    pthread_mutex_lock(&lock);
+    collect();
+    uint64_t length_ns = typical_ns(history_of(in_place(key)));
+    if (!length_ns) length_ns = typical_ns(history_of(key.own));
+    pthread_mutex_unlock(&lock);
+    return length_ns;
+}
+
 static bool record(CUevent *event, CUstream stream) {
     if (!*event && DRIVER(cuEventCreate, (CUevent *, unsigned), event, 0)) return false;
     return DRIVER(cuEventRecord, (CUevent, CUstream), *event, stream) == CUDA_SUCCESS;
 }
 
-stopwatch *timing_start(uint64_t key, CUstream stream) {
+stopwatch *timing_start(launch_key key, CUstream stream) {
     stopwatch *watch = NULL;
     pthread_mutex_lock(&lock);
     if (started - collected < STOPWATCHES && context_changes <= MAX_CONTEXT_CHANGES) {

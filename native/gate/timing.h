@@ -4,15 +4,29 @@
 
 #include <stdbool.h>
 
-#include "driver.h"
+#include "driver/driver.h"
 
 typedef struct stopwatch stopwatch;
 
+static inline uint64_t timing_hash(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
+    return hash ^ hash >> 29;
+}
+
+uint64_t timing_kernel_key(CUfunction kernel, const unsigned grid[3], const unsigned block[3], unsigned shared_bytes);
+
+/* Libraries launch one kernel, with one grid, for many sizes. What ran before tells them apart. */
+typedef struct {
+    uint64_t own, before;
+} launch_key;
+
 /* All are safe from any thread that has a current context. */
-/* The forecast for the launch known as `key`, 0 if there is none. `due` asks for a new sample. */
-uint64_t timing_forecast_ns(uint64_t key, bool *due);
+/* The forecast for a launch, 0 if there is none. `due` asks for a new sample. */
+uint64_t timing_forecast_ns(launch_key key, bool *due);
+/* For a graph's node, which cannot be timed: what the same launch took here or, failing that, anywhere. */
+uint64_t timing_recall_ns(launch_key key);
 /* NULL when every stopwatch is in use; timing_stop accepts that. */
-stopwatch *timing_start(uint64_t key, CUstream stream);
+stopwatch *timing_start(launch_key key, CUstream stream);
 void timing_stop(stopwatch *watch, CUstream stream);
 /* Drops the events of a context that may be gone. */
 void timing_forget_events(void);

@@ -4,6 +4,7 @@
  * the lock that keeps anyone from running the task a second time meanwhile.
  * stdin is a pipe from the agent: 'T' asks for SIGTERM to every process, 't' to the first alone, and its
  * end (the agent closed it, or died) for SIGKILL. stdout gets two lines, the task's pid and its exit code.
+ * The trainer's guard asks for SIGKILL through the page.
  */
 #include <dirent.h>
 #include <errno.h>
@@ -23,6 +24,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "contexts.h"
 #include "leases.h"
 #include "log.h"
 #include "memory.h"
@@ -31,7 +33,7 @@
 
 #define RESCAN_MS 200
 #define ENDING_MS 10
-#define MPS_RETRY_MS 1000
+#define MPS_RETRY_NS 1000000000u
 #define LOG_PATIENCE_S 10
 #define EXIT_CANNOT_RUN 127
 #define IOPRIO_WHO_PROCESS 1
@@ -79,11 +81,28 @@ static void keep_descriptors_from_the_task(void) {
     closedir(open_ones);
 }
 
+/* A scheduler may send these to every process of a job, as a warning that is meant for the trainer. */
+static void ignore_the_schedulers_signals(void) {
+    signal(SIGHUP, SIG_IGN);
+    signal(SIGUSR1, SIG_IGN);
+    signal(SIGUSR2, SIG_IGN);
+}
+
+/* Should we be killed, this is how the task's processes are found (freeride/bus/leftovers.py). Linux does not enforce
+ * the limit, and unlike a variable it passes to every child. */
+static void mark_the_task(void) {
+    const char *run = getenv("FREERIDE_RUN");
+    unsigned long long mark;
+    if (run && sscanf(run, "%15llx", &mark) == 1) setrlimit(RLIMIT_LOCKS, &(struct rlimit){mark, mark});
+}
+
 static _Noreturn void become_the_task(int ready, char **command) {
     setsid();
     if (!under_mps) prctl(PR_SET_PDEATHSIG, SIGKILL);
     close(ready);
     for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
+    ignore_the_schedulers_signals();
+    mark_the_task();
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
@@ -132,13 +151,19 @@ static bool ask_to_end(void) {
 /* Returns how soon to look again. */
 static int kill_the_task(void) {
     static bool contexts_ended;
+    static uint64_t retry_ns;
     fr_slot *slot = fr_slot_of(page, owner);
-    slot->frozen = 1;
-    if (!under_mps) fr_doorbell_ring(&slot->doorbell);
-    else if (!contexts_ended) {
+    if (!atomic_exchange(&slot->frozen, 1)) fr_doorbell_ring(&slot->doorbell);
+    if (under_mps && !contexts_ended) {
+        if (fr_now_ns() < retry_ns) return ENDING_MS;
         /* A client takes part in its own end. Asked to end a stopped one, the server hangs, for everyone. */
-        let_the_host_run(slot);
-        if (!(contexts_ended = mps_end_clients())) return MPS_RETRY_MS;
+        let_the_host_run(slot, true);
+        contexts_ended = mps_end_clients();
+        if (!contexts_ended) {
+            let_the_host_run(slot, false);
+            retry_ns = fr_now_ns() + MPS_RETRY_NS;
+            return ENDING_MS;
+        }
     }
     tree_signal(SIGKILL);
     return ENDING_MS;
@@ -163,7 +188,7 @@ static int supervise(pid_t task, int signals) {
     fr_slot *slot = fr_slot_of(page, owner);
     uint64_t rescan_ns = 0;
     while (reap(task, &task_exited, &exit_code)) {
-        must_end |= task_exited;
+        must_end |= task_exited || slot->memory_request == FR_MEMORY_WANTED;
         if (must_end || fr_now_ns() >= rescan_ns) {
             size_t size = tree_size();
             tree_rescan();
@@ -184,8 +209,8 @@ static int supervise(pid_t task, int signals) {
             sources[0].fd = -1;
         }
         struct signalfd_siginfo received;
-        if (sources[1].revents && read(signals, &received, sizeof received) > 0)
-            must_end |= received.ssi_signo != SIGCHLD;
+        if (sources[1].revents && read(signals, &received, sizeof received) > 0 && received.ssi_signo != SIGCHLD)
+            slot->is_terminated = 1;
     }
     return exit_code;
 }
@@ -201,18 +226,23 @@ int main(int argc, char **argv) {
 
     sigset_t handled;
     sigemptyset(&handled);
-    const int numbers[] = {SIGCHLD, SIGTERM, SIGINT, SIGHUP};
+    const int numbers[] = {SIGCHLD, SIGTERM, SIGINT};
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) sigaddset(&handled, numbers[i]);
     sigprocmask(SIG_BLOCK, &handled, NULL);
     signal(SIGPIPE, SIG_IGN);
+    ignore_the_schedulers_signals();
     struct sigaction exits_only = {.sa_handler = SIG_DFL, .sa_flags = SA_NOCLDSTOP};
     sigaction(SIGCHLD, &exits_only, NULL);
     int signals = signalfd(-1, &handled, SFD_CLOEXEC);
     if (signals < 0) die("signalfd");
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 
+    fr_slot *slot = fr_slot_of(page, owner);
+    slot->supervisor_pid = (uint32_t)getpid();
+    if (gated && !under_mps) contexts_listen(page, slot);
     pid_t task = start_task(argv + COMMAND);
     keep_off_the_core();
+    contexts_serve();
     tree_start(task);
     pthread_t leases, log;
     if ((errno = pthread_create(&leases, NULL, lease_thread, NULL)) ||
@@ -220,6 +250,9 @@ int main(int argc, char **argv) {
         die("cannot start a thread");
     dprintf(STDOUT_FILENO, "%d\n", task);
     int exit_code = supervise(task, signals);
+    contexts_close();
+    atomic_compare_exchange_strong(&slot->memory_request, &(uint32_t){FR_MEMORY_WANTED}, FR_MEMORY_GIVEN);
+    slot->supervisor_pid = 0;
     /* Not for ever: the task may have passed its output to a stranger. */
     pthread_timedjoin_np(log, NULL, &(struct timespec){.tv_sec = time(NULL) + LOG_PATIENCE_S});
     dprintf(STDOUT_FILENO, "%d\n", exit_code);

@@ -54,10 +54,13 @@ int memory_watch_ms(fr_slot *slot, int longest_ms) {
     return safe_ms > (uint64_t)longest_ms ? longest_ms : safe_ms < SHORTEST_MS ? SHORTEST_MS : (int)safe_ms;
 }
 
+static bool is_dead(pid_t pid) { return pid > 0 && getpgid(pid) < 0 && errno == ESRCH; }
+
 void memory_forget_the_dead(fr_slot *slot) {
+    for (unsigned i = 0; i < FR_LANES; i++)
+        if (is_dead((pid_t)slot->lanes[i].pid)) slot->lanes[i].pid = 0;
     for (unsigned i = 0; i < FR_GPU_USERS; i++) {
-        pid_t pid = (pid_t)slot->gpu_users[i].pid;
-        if (pid <= 0 || getpgid(pid) >= 0 || errno != ESRCH) continue;
+        if (!is_dead((pid_t)slot->gpu_users[i].pid)) continue;
         slot->gpu_users[i].bytes = 0;
         slot->gpu_users[i].pid = 0;
     }

@@ -1,6 +1,7 @@
 #include "mps.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -11,6 +12,7 @@
 #include "tree.h"
 
 #define CONTROL "nvidia-cuda-mps-control"
+#define PATIENCE_MS 5000
 #define NO_DAEMON "Cannot find MPS control daemon"
 
 /* Gives the daemon one command. Its answer is left in `answer`, even if it is a complaint. */
@@ -31,9 +33,15 @@ static bool tell(const char *command, char *answer, size_t size) {
     close(in[0]);
     close(out[1]);
     size_t length = 0;
-    for (ssize_t count; (count = read(out[0], answer + length, size - 1 - length)) > 0;) length += (size_t)count;
+    bool answers;
+    while ((answers = poll(&(struct pollfd){out[0], POLLIN, 0}, 1, PATIENCE_MS) > 0)) {
+        ssize_t count = read(out[0], answer + length, size - 1 - length);
+        if (count <= 0) break;
+        length += (size_t)count;
+    }
     answer[length] = '\0';
     close(out[0]);
+    if (started && !answers) kill(control, SIGKILL);
     if (started) waitpid(control, &status, 0);
     return status == 0;
 }

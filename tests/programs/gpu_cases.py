@@ -69,6 +69,70 @@ def graph():
     return lambda: captured.replay() or events, lambda: outs
 
 
+def updated_graph():
+    """Captured again, with other memory, and updated, as XLA does."""
+    from cuda.bindings import driver
+
+    graphs = []
+    for _ in range(2):
+        chunk, outs = matrix_chunk(torch.bfloat16, 8192)
+        chunk(0)
+        graphs.append((torch.cuda.CUDAGraph(keep_graph=True), chunk))
+        with torch.cuda.graph(graphs[-1][0]):
+            events = in_chunks(chunk, external=True)
+        outs.zero_()
+        if len(graphs) == 1:
+            error, executable = driver.cuGraphInstantiate(driver.CUgraph(graphs[0][0].raw_cuda_graph()), 0)
+            assert not error, error
+    error, outcome = driver.cuGraphExecUpdate(executable, driver.CUgraph(graphs[1][0].raw_cuda_graph()))
+    assert not error, (error, outcome)
+    return lambda: (driver.cuGraphLaunch(executable, 0), graphs) and events, lambda: outs
+
+
+def conditional_graph():
+    """Each chunk is the body of an `if` node."""
+    from cuda.bindings import driver
+
+    def checked(error, *results):
+        assert not error, error
+        return results
+
+    chunk, outs = matrix_chunk(torch.bfloat16, 8192)
+    body_stream, captured = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(body_stream):
+        chunk(0)
+    (context,) = checked(*driver.cuCtxGetCurrent())
+
+    def if_true(index):
+        stream = torch.cuda.current_stream().cuda_stream
+        _, _, graph, earlier, _, count = checked(*driver.cuStreamGetCaptureInfo(stream))
+        node = driver.CUgraphNodeParams()
+        node.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        (node.conditional.handle,) = checked(*driver.cuGraphConditionalHandleCreate(graph, context, 1, 1))
+        node.conditional.type = driver.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_IF
+        node.conditional.size, node.conditional.ctx = 1, context
+        (added,) = checked(*driver.cuGraphAddNode(graph, earlier, None, count, node))
+        checked(*driver.cuStreamUpdateCaptureDependencies(stream, [added], None, 1, 1))
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        body = node.conditional.phGraph_out[0]
+        checked(*driver.cuStreamBeginCaptureToGraph(body_stream.cuda_stream, body, None, None, 0, relaxed))
+        with torch.cuda.stream(body_stream):
+            chunk(index)
+        checked(*driver.cuStreamEndCapture(body_stream.cuda_stream))
+
+    with torch.cuda.graph(captured):
+        events = in_chunks(if_true, external=True)
+    outs.zero_()
+    return lambda: captured.replay() or events, lambda: outs
+
+
+def peer_copies():
+    source = cupy.arange(2**29, dtype="int32")
+    target, stream = cupy.zeros_like(source), 0
+    chunk = lambda _: cupy.cuda.runtime.memcpyPeerAsync(target.data.ptr, 0, source.data.ptr, 0, source.nbytes, stream)  # noqa: E731
+    return lambda: in_chunks(chunk), lambda: torch.as_tensor(int(target.sum(dtype="int64")))
+
+
 def compiled():
     values, outs = torch.randn(2**28, device="cuda"), {}
     function = torch.compile(lambda x: (x.sin() * x.cos()).tanh() + 1)

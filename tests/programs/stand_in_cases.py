@@ -3,11 +3,14 @@
 import ctypes
 import json
 import os
+import subprocess
 import sys
+import threading
 import time
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
+from freeride.bus import native
 from freeride.bus.page import Page
 from freeride.worker.context import Context
 from freeride.worker.pacing import Pacer
@@ -24,9 +27,9 @@ def address(function):
     return ctypes.cast(function, c_void_p).value
 
 
-def look_up(lookup, name, flags=0):
+def look_up(lookup, name, flags=0, version=12000):
     found = c_void_p()
-    assert Lookup(lookup)(name, byref(found), 12000, flags, None) == 0
+    assert Lookup(lookup)(name, byref(found), version, flags, None) == 0
     return found.value
 
 
@@ -91,32 +94,100 @@ def two_streams():
     return stop_midway()
 
 
-def captured_graph():
+def capture(count=KERNELS):
     stream, graph = new_stream(), c_void_p()
     driver.cuStreamBeginCapture_v2(stream, 0)
-    queue(stream=stream)
+    queue(count, stream=stream)
     driver.cuStreamEndCapture(stream, byref(graph))
-    driver.cuGraphLaunch(graph, None)
+    return graph
+
+
+def instantiate(graph):
+    executable = c_void_p()
+    assert driver.cuGraphInstantiateWithFlags(byref(executable), graph, c_uint64()) == 0
+    return executable
+
+
+def captured_graph():
+    driver.cuGraphLaunch(instantiate(capture()), None)
     return stop_midway()
 
 
+def updated_graph():
+    """Between the two captures the gate learns the kernel's length, which would space its waits otherwise."""
+    executable = instantiate(capture())
+    open_gate()
+    for _ in range(3):
+        queue(8)
+        driver.cuCtxSynchronize()
+    page.close()
+    finished.value, again = 0, capture()
+    assert driver.cuGraphExecUpdate_v2(executable, again, None) == 0
+    driver.cuGraphGetNodes(again, None, byref(count := c_size_t()))
+    assert count.value == KERNELS
+    driver.cuGraphLaunch(executable, None)
+    return stop_midway()
+
+
+def conditional_graph():
+    graph = capture(0)
+    for _ in range(4):
+        driver.stand_in_add_conditional(graph, capture(2))
+    driver.stand_in_append(graph, capture(KERNELS - 8))
+    driver.cuGraphLaunch(instantiate(graph), None)
+    return stop_midway()
+
+
+def rare_copies():
+    """The calls that did their work with the gate shut, or never did it."""
+    done, unheld = c_uint.in_dll(driver, "stand_in_rare_copies"), []
+    for name in sys.argv[2:]:
+        before = done.value
+        assert getattr(driver, name)(*[c_uint64()] * 10) == 0
+        time.sleep(0.01)
+        while_shut = done.value - before
+        open_gate()
+        driver.cuCtxSynchronize()
+        page.close()
+        unheld += [name] * ((while_shut, done.value - before) != (0, 1))
+    return unheld
+
+
+def made_context():
+    """Whether it was made with the gate shut, and whether it was once that opened."""
+    maker = threading.Thread(target=lambda: driver.cuCtxCreate_v2(byref(c_void_p()), 0, 0))
+    maker.start()
+    maker.join(0.2)
+    while_shut = not maker.is_alive()
+    open_gate()
+    maker.join(10)
+    return [while_shut, not maker.is_alive()]
+
+
+def newer_cuda():
+    open_gate()
+    driver.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)
+    lookup = address(driver.cuGetProcAddress_v2)
+    names = {b"cuLaunchKernel": driver.cuLaunchKernel, b"cuMemAlloc": driver.cuMemAlloc_v2}
+    return [look_up(lookup, name, version=14000) == address(wrapper) for name, wrapper in names.items()]
+
+
 def long_launch_near_a_close():
-    """How many kernels of each length run once the supervisor has said that the lease is about to end."""
+    """How many kernels of each length run once the supervisor has said that 2 ms of the lease are left."""
     global kernel_us
     open_gate()
-    ran, kernels = {}, [c_uint64(100), c_uint64(1000)]
+    ran, kernels = {}, [c_uint64(100), c_uint64(1000), c_uint64(5000)]
     for kernel_us in kernels:
         queue(40)  # so that the gate learns their length
         driver.cuCtxSynchronize()
         queue(1)
         driver.cuCtxSynchronize()
-        before, page.slot(1).closing = finished.value, 1
+        before, page.slot(1).lease_left = finished.value, 2000 - native.ANY_LENGTH_US
         queue(5)
         ran[kernel_us.value] = settled() - before
-        page.close()
-        open_gate()
+        page.slot(1).lease_left = 0
         driver.cuCtxSynchronize()
-    return {"ran": ran, "long_launch_us": page.slot(1).long_launch_ns // 1000}
+    return ran
 
 
 def waits_by_kernel_length():
@@ -167,6 +238,33 @@ def capped_memory():
     if os.fork() == 0:
         os._exit(10 * take(301) + take(300))
     return [*seen, os.waitstatus_to_exitcode(os.wait()[1])]
+
+
+def mapped_memory():
+    """In MiB: what counts against the cap after each call."""
+    handle, seen = c_uint64(), []
+    size, first, second = c_size_t(100 << 20), c_uint64(1 << 40), c_uint64((1 << 40) + (100 << 20))
+    calls = [
+        (driver.cuMemCreate, byref(handle), size, (c_int * 8)(1, 0, 1), c_uint64()),
+        (driver.cuMemMap, first, size, c_size_t(), handle, c_uint64()),
+        (driver.cuMemMap, second, size, c_size_t(), handle, c_uint64()),
+        (driver.cuMemRelease, handle),
+        (driver.cuMemRetainAllocationHandle, byref(handle), c_uint64(first.value + 4096)),
+        (driver.cuMemUnmap, first, c_size_t(200 << 20)),
+        (driver.cuMemRelease, handle),
+    ]
+    for function, *arguments in calls:
+        assert function(*arguments) == 0
+        seen.append(page.slot(1).gpu_users[0].bytes >> 20)
+    return seen
+
+
+def child_with_its_own_environment():
+    """What a child that is started in each way knows of the task."""
+    shown = ["/bin/sh", "-c", 'echo "$LD_PRELOAD $FREERIDE_OWNER $MINE"']
+    ways = [{}, {"close_fds": False}]  # by vfork and exec, and by posix_spawn
+    lines = [subprocess.check_output(shown, env={"MINE": "1"}, text=True, **way) for way in ways]
+    return [*lines, subprocess.check_output(["env", "-i", "MINE=1", *shown], text=True)]
 
 
 def long_kernels():

@@ -1,15 +1,21 @@
 /* A stand-in for libcuda.so.1, for machines with no GPU. Each stream is a thread that works through a
  * queue. A kernel is a pointer to its length in microseconds, and adds one to its first argument. */
+#include <dirent.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { KERNEL, WAIT, WRITE, RECORD, COPY };
-enum { CAPACITY = 1 << 16, NOT_READY = 600, NOT_FOUND = 500, NOT_SUPPORTED = 801 };
+enum { KERNEL, WAIT, WAIT_AT_LEAST, WRITE, RECORD, COPY };
+enum { CAPACITY = 1 << 16, INVALID = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, NOT_FOUND = 500, NOT_SUPPORTED = 801 };
+enum { UPDATE_FAILURE = 910, KERNEL_NODE = 0, MEMORY_OPERATION_NODE = 12, CONDITIONAL_NODE = 13 };
 
 typedef struct {
     int kind;
@@ -18,10 +24,24 @@ typedef struct {
     uint64_t value;
 } operation;
 
+/* A graph is a chain: a node runs after those that it has been put behind. */
+typedef struct node {
+    int type, count;
+    operation operations[4];
+    struct graph *owner, *body;
+    struct node *before; /* set if it was added in front of another node */
+} node;
+
+typedef struct graph {
+    node *nodes[1024];
+    size_t count;
+} graph;
+
 typedef struct {
     operation queue[CAPACITY];
     _Atomic unsigned queued, done;
-    int capturing, started;
+    graph *capturing;
+    int started;
     double clock_ms; /* kernel time only, so that timings do not depend on the test machine's load */
 } stream;
 
@@ -33,12 +53,20 @@ typedef struct {
 typedef struct {
     int operation;
     uint32_t *address;
-    uint64_t value, rest[3];
+    uint64_t value, flags, rest[2];
 } memory_operation;
 
-static stream streams[8];
+static stream streams[16];
 static unsigned stream_count = 2; /* 0 is the legacy stream, 1 the per-thread one */
 _Atomic int stand_in_waits, stand_in_copies;
+
+/* As on a GPU that ignores time slices, beside a spinning kernel. */
+static void take_turns(uint64_t kernel_us) {
+    static uint64_t used_us;
+    if (!getenv("STAND_IN_TAKES_TURNS") || (used_us += kernel_us) < 2000) return;
+    used_us = 0;
+    usleep(2000);
+}
 
 static void *work(void *argument) {
     stream *self = argument;
@@ -48,6 +76,9 @@ static void *work(void *argument) {
         _Atomic uint32_t *word = next->address;
         if (next->kind == WAIT)
             while (*word != next->value) usleep(50);
+        if (next->kind == WAIT_AT_LEAST)
+            while ((int32_t)(*word - (uint32_t)next->value) < 0) usleep(50);
+        if (next->kind == KERNEL) take_turns(next->value);
         if (next->kind == WRITE) *word = (uint32_t)next->value;
         if (next->kind == COPY) memcpy(next->address, next->source, next->value);
         if (next->kind == KERNEL) {
@@ -63,7 +94,11 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static stream graph;
+static node *add_node(graph *owner, int type) {
+    node *made = owner->nodes[owner->count++] = calloc(1, sizeof *made);
+    *made = (node){.type = type, .owner = owner};
+    return made;
+}
 
 static stream *find(void *handle, int per_thread) {
     uintptr_t number = (uintptr_t)handle;
@@ -72,15 +107,24 @@ static stream *find(void *handle, int per_thread) {
 
 static int push(stream *target, operation next) {
     pthread_t thread;
-    if (target->capturing) target = &graph;
-    else if (!target->started++) pthread_create(&thread, NULL, work, target);
+    if (target->capturing) {
+        node *made = add_node(target->capturing, next.kind == KERNEL ? KERNEL_NODE : MEMORY_OPERATION_NODE);
+        made->operations[made->count++] = next;
+        return 0;
+    }
+    if (!target->started++) pthread_create(&thread, NULL, work, target);
     target->queue[target->queued % CAPACITY] = next;
     target->queued++;
     return 0;
 }
 
+#include "memory.c"
+
 static int launch(void *kernel, void *handle, int per_thread, void **values) {
-    return push(find(handle, per_thread), (operation){KERNEL, *(void **)values[0], NULL, *(uint64_t *)kernel});
+    static int is_loaded;
+    if (!is_loaded && take_for("launch")) return OUT_OF_MEMORY;
+    is_loaded = 1;
+    return push(find(handle, per_thread), (operation){KERNEL, *(void **)values[0], kernel, *(uint64_t *)kernel});
 }
 
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared
@@ -94,22 +138,35 @@ int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, void *handle)
     stand_in_copies++;
     return push(find(handle, 0), (operation){COPY, to, from, bytes});
 }
+
+/* Each of the rarer copies counts as one, on the legacy stream, whatever it is given. */
+_Atomic unsigned stand_in_rare_copies;
+#define RARE(name) \
+    int name() { return push(find(NULL, 0), (operation){KERNEL, &stand_in_rare_copies, NULL, 1}); }
+RARE(cuMemcpyPeer) RARE(cuMemcpyPeerAsync) RARE(cuMemcpy3DPeer) RARE(cuMemcpy3DPeerAsync) RARE(cuMemcpyHtoA_v2)
+RARE(cuMemcpyAtoH_v2) RARE(cuMemcpyHtoAAsync_v2) RARE(cuMemcpyAtoHAsync_v2) RARE(cuMemcpyDtoA_v2) RARE(cuMemcpyAtoD_v2)
+RARE(cuMemcpyAtoA_v2) RARE(cuMemcpyBatchAsync) RARE(cuMemcpyBatchAsync_v2) RARE(cuMemcpy3DBatchAsync)
+RARE(cuMemcpy3DBatchAsync_v2) RARE(cuMemcpyWithAttributesAsync) RARE(cuMemcpy3DWithAttributesAsync)
+RARE(cuMemPrefetchAsync) RARE(cuMemPrefetchAsync_v2) RARE(cuMemPrefetchBatchAsync) RARE(cuMemBatchDecompressAsync)
+RARE(cuMemDiscardAndPrefetchBatchAsync) RARE(cuFabricCpyBatchAsync) RARE(cuLaunchGrid) RARE(cuGraphUpload)
+
+static operation from_memory_operation(const memory_operation *given) {
+    int kind = given->operation != 1 ? WRITE : (uint32_t)given->flags ? WAIT : WAIT_AT_LEAST;
+    stand_in_waits += kind == WAIT;
+    return (operation){kind, given->address, NULL, given->value};
+}
 int cuStreamBatchMemOp_v2(void *handle, unsigned count, memory_operation *batch, unsigned flags) {
     if (getenv("STAND_IN_NO_MEMORY_OPERATIONS")) return NOT_SUPPORTED;
-    for (; count--; batch++) {
-        stand_in_waits += batch->operation == 1;
-        push(find(handle, 0), (operation){batch->operation == 1 ? WAIT : WRITE, batch->address, NULL, batch->value});
-    }
+    for (; count--; batch++) push(find(handle, 0), from_memory_operation(batch));
     return 0;
 }
 int cuStreamCreate(void **handle, unsigned flags) { return *handle = &streams[stream_count++], 0; }
-int cuStreamBeginCapture_v2(void *handle, int mode) { return find(handle, 0)->capturing = 1, 0; }
-int cuStreamEndCapture(void *handle, void **made) { return *made = &graph, find(handle, 0)->capturing = 0; }
-int cuStreamIsCapturing(void *handle, int *status) { return *status = find(handle, 0)->capturing, 0; }
-int cuGraphLaunch(stream *made, void *handle) {
-    for (unsigned i = 0; i < made->queued; i++) push(find(handle, 0), made->queue[i]);
-    return 0;
+int cuStreamWaitEvent(void *handle, event *mark, unsigned flags) {
+    return push(find(handle, 0), (operation){WAIT, &mark->ready, NULL, 1});
 }
+
+#include "graphs.c"
+
 int cuEventCreate(event **made, unsigned flags) { return *made = calloc(1, sizeof **made), 0; }
 int cuEventRecord(event *mark, void *handle) {
     mark->ready = 0;
@@ -134,19 +191,35 @@ int cuCtxGetId(void *context, unsigned long long *id) { return *id = 1, 0; }
 int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) { return 0; }
 int cuMemHostGetDevicePointer_v2(void **on_device, void *memory, unsigned flags) { return *on_device = memory, 0; }
 
-/* Device memory is addresses that nothing lies behind. */
-static uint64_t next_address = 4096;
-int cuMemAlloc_v2(uint64_t *address, size_t bytes) { return *address = next_address++, 0; }
-int cuMemAllocAsync(uint64_t *address, size_t bytes, void *handle) { return cuMemAlloc_v2(address, bytes); }
-int cuMemCreate(uint64_t *handle, size_t bytes, void *kind, uint64_t flags) { return cuMemAlloc_v2(handle, bytes); }
-int cuMemFree_v2(uint64_t address) { return 0; }
-int cuMemFreeAsync(uint64_t address, void *handle) { return 0; }
-int cuMemRelease(uint64_t handle) { return 0; }
-int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) { return *free_bytes = *total_bytes = 80ul << 30, 0; }
+int cuCtxGetDevice(int *device) { return *device = 0; }
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device) { return memset(uuid, 0xab, 16), 0; }
+int cuDriverGetVersion(int *version) { return *version = atoi(getenv("STAND_IN_VERSION") ?: "13000"), 0; }
+
+/* As the real library does, it gives the new context its time slice. kernel.c takes that call. */
+int cuCtxCreate_v2(void **context, unsigned flags, int device) {
+    if (take_for("context")) return OUT_OF_MEMORY;
+    const char *path = getenv("STAND_IN_SLICES");
+    struct {
+        uint32_t client, object, command, flags;
+        uint64_t *slice_us;
+        uint32_t bytes, status;
+    } call = {1, 2, 0xa06c0103, 0, &(uint64_t){2048}, 8, 0};
+    if (path) ioctl(open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600), 0xc020462a, &call);
+    return cuCtxGetCurrent(context);
+}
+static int has_primary_context;
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *active = has_primary_context, 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    int result = has_primary_context ? cuCtxGetCurrent(context) : cuCtxCreate_v2(context, 0, device);
+    has_primary_context |= !result;
+    return result;
+}
+int cuModuleLoadData(void **module, const void *image) { return take_for("module"); }
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, void *status) {
     *function = NULL;
     if (!strcmp(name, "cuLaunchKernel")) *function = flags & 2 ? (void *)cuLaunchKernel_ptsz : (void *)cuLaunchKernel;
+    if (!strcmp(name, "cuMemAlloc")) *function = version < 14000 ? (void *)cuMemAlloc_v2 : (void *)cuMemCreate;
     if (!strcmp(name, "cuGetProcAddress")) *function = (void *)cuGetProcAddress_v2;
     return *function ? 0 : NOT_FOUND;
 }

@@ -43,8 +43,21 @@ def observe(task: Task, usage: Usage) -> None:
         task.record = task.record.moved_to(State.RUNNING)
 
 
+def _by_the_supervisor(usage: Usage) -> Leaving | None:
+    """Evictions that begin without the agent."""
+    if usage.memory_was_wanted:
+        return Leaving(Cause.EVICTION, "evicted: GPU memory ran short", Haste.NOW, Memory.GPU)
+    if usage.was_terminated:
+        return Leaving(Cause.EVICTION, "evicted: its supervisor was told to end")
+    return None
+
+
 def misconduct(task: Task) -> Leaving | None:
     run, time_limit_ns = task.placed, task.record.request.time_limit_ns
+    if leaving := _by_the_supervisor(run.usage):
+        return leaving
+    if obstacle := run.device.view.obstacle:
+        return Leaving(Cause.EVICTION, f"evicted: {obstacle}")
     if run.over_limit_looks >= OVER_LIMIT_LOOKS:
         return Leaving(Cause.MEMORY, haste=Haste.NOW, short_of=Memory.GPU)
     if run.usage.gpu_overrun_ns > MOST_GPU_OVERRUN_NS:
@@ -77,7 +90,8 @@ def progress(task: Task) -> Record:
 def outcome(task: Task, exit_code: int | None, failure: str | None) -> Record:
     """`exit_code` is negative for a signal, and None if the run was lost."""
     run = task.placed
-    record, leaving = dataclasses.replace(progress(task), exit_code=exit_code, run=None), run.leaving
+    record = dataclasses.replace(progress(task), exit_code=exit_code, run=None)
+    leaving = run.leaving or _by_the_supervisor(run.usage)
     if leaving and leaving.cause is Cause.CANCEL:
         return record.moved_to(State.CANCELLED, reason=None)
     # A task may answer SIGTERM by exiting with 0. A function that had in fact finished says so at its next start.

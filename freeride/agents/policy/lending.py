@@ -27,7 +27,7 @@ MOST_CREDIT_NS = 500_000_000
 
 @dataclass(frozen=True)
 class BubbleSeen:
-    """This bubble is open now. It may be reported any number of times. native/page.h explains the fields."""
+    """This bubble is open now. It may be reported any number of times. native/page/page.h explains the fields."""
 
     epoch: int
     open_ns: int

@@ -45,6 +45,13 @@ class TrainerMemory:
         self._previous_bytes = self._confirmed_bytes = self._steady_bytes = self._steady_since_ns = 0
         self._first_lent_ns: int | None = None
 
+    def note_ran_out(self, now_ns: int, total_bytes: int) -> None:
+        """The trainer wanted more than tasks left it, perhaps too briefly for any sample to show."""
+        if side_bytes := max((size_bytes for _, size_bytes in self._side_bytes), default=0):
+            self._confirmed_bytes = max(self._confirmed_bytes, total_bytes - side_bytes)
+        self.peak_bytes = max(self.peak_bytes, self._confirmed_bytes)
+        self.is_learned, self._steady_since_ns = False, now_ns
+
     def observe(self, sample: GpuSample) -> None:
         now_ns = sample.now_ns
         self._side_bytes.append((now_ns, sample.side_bytes))

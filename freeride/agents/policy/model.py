@@ -49,15 +49,18 @@ class Usage:
     step_is_overdue: bool = False
     used_bytes: Sizes = field(default_factory=dict)
     refused_bytes: Sizes = field(default_factory=dict)
+    memory_was_wanted: bool = False  # by the trainer's guard, so its supervisor kills it
+    was_terminated: bool = False  # its supervisor got SIGTERM
 
 
 @dataclass(frozen=True)
 class DeviceView:
     trainer: Trainer = Trainer.ABSENT
-    room_bytes: int | None = None  # for all side tasks together. None on a core, and where NVML cannot say
+    room_bytes: int | None = None  # for all side tasks together. None on a core
     knows_trainer: bool = True  # its memory has been learned
     bubble_share: float = 0.0
     longest_bubble_ns: int = 0
+    obstacle: str | None = None  # why no task may run on it at all
 
 
 @dataclass(eq=False)

@@ -13,6 +13,8 @@ MOST_TASKS_ON_A_DEVICE = 4
 
 
 def trainer_obstacle(device: Device) -> str | None:
+    if device.view.obstacle:
+        return f"waiting: {device.view.obstacle}"
     if device.view.trainer is Trainer.SEVERAL:
         return f"waiting: several trainers share {device.id}, so a wait of one is not idle time"
     return None if device.view.trainer is Trainer.LENDING else f"waiting for a trainer: {device.id} has no trainer"

@@ -38,7 +38,7 @@ def install(engine: Any, patches: Patches) -> Lender:
             if patches.are_in_force:
                 watcher.begin_batch(lender, kind, lambda: engine.stage_id)
                 if kind == "train_batch":
-                    lender.mark_iteration(engine.global_steps, engine)
+                    watcher.shielded(lender.mark_iteration, engine.global_steps, engine)
             return run(*args, **kwargs)
 
         return watched

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from freeride.bus.devices import core_of
-from freeride.hooks import census, manual
-from freeride.hooks.lender import Lender
+from freeride.hooks import census, manual, shield
+from freeride.hooks.lender import Lender, Ticket, warn_once
 from freeride.hooks.patches import Patches
 from freeride.hooks.watcher import watcher
 
@@ -55,27 +55,41 @@ def _find_lender(patches: Patches) -> Lender | None:
     is_trainers_thread = threading.get_ident() == (watcher.home_thread or threading.main_thread().ident)
     if not patches.are_in_force or not is_trainers_thread:  # a thread that prefetches or saves stalls nobody
         return None
-    return watcher.lender or manual.lender_of(None, patches)
+    return watcher.lender or shield.call(lambda error: warn_once(str(error)), manual.lender_of, None, patches)
+
+
+def _is_wanted(lender: Lender | None) -> bool:
+    return lender is not None and shield.call(lender.fail, lender.link) is not None
 
 
 def _lending(
     lender: Lender | None, key: str, expected_ns: int, run: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    if counter := lender and census.IS_WANTED and census.of(lender):
-        counter.before_wait()
-    if lender is None or not lender.begin(key, expected_ns):
+    if lender is None:
         return run(*args, **kwargs)
+    ticket = Ticket()
     try:
+        shield.call(lender.fail, _begin, lender, ticket, key, expected_ns)
         return run(*args, **kwargs)
     finally:
-        lender.end()
-        if counter:
-            counter.after_wait("loader" if key in ("loader", "loading") else "checkpoint")
+        shield.call(lender.fail, _end, lender, ticket, key)
+
+
+def _begin(lender: Lender, ticket: Ticket, key: str, expected_ns: int) -> None:
+    if profile := census.of(lender):
+        profile.before_wait()
+    lender.begin(ticket, key, expected_ns)
+
+
+def _end(lender: Lender, ticket: Ticket, key: str) -> None:
+    if lender.end(ticket) and (profile := census.of(lender)):
+        profile.after_wait("loader" if key in ("loader", "loading") else "checkpoint")
 
 
 def _from_workers(run: Callable[..., Any], find_lender: FindLender) -> Callable[..., Any]:
     def try_get_data(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (lender := find_lender()) and lender.link() and (first_try := run(self, READY_WITHIN_S))[0]:
+        lender = find_lender()
+        if _is_wanted(lender) and (first_try := run(self, READY_WITHIN_S))[0]:
             return first_try
         return _lending(lender, "loader", 0, run, self, *args, **kwargs)
 
@@ -87,7 +101,7 @@ def _in_process(run: Callable[..., Any], find_lender: FindLender) -> Callable[..
 
     def next_data(self: Any) -> Any:
         lender = find_lender()
-        if lender is None or core_of(lender.device) is not None or not lender.link():
+        if lender is None or core_of(lender.device) is not None or not _is_wanted(lender):
             return run(self)
         batch = _lending(lender if vars(self).get("_freeride_on_host") else None, "loading", 0, run, self)
         if "_freeride_on_host" not in vars(self):
@@ -117,7 +131,7 @@ class _Archive:
 def _torch_save(run: Callable[..., Any], find_lender: FindLender) -> Callable[..., Any]:
     def save(value: object, archive: Any, *args: Any, **kwargs: Any) -> Any:
         lender = find_lender()
-        return run(value, _Archive(archive, lender) if lender and lender.link() else archive, *args, **kwargs)
+        return run(value, _Archive(archive, lender) if lender and _is_wanted(lender) else archive, *args, **kwargs)
 
     return save
 
@@ -138,6 +152,6 @@ def _marking(find_lender: FindLender) -> Callable[..., None]:
             return
         chosen_id, others_since = id(optimizer), 0
         if lender := find_lender():
-            lender.mark_iteration(next(_optimizer_steps))
+            shield.call(lender.fail, lender.mark_iteration, next(_optimizer_steps))
 
     return after_step

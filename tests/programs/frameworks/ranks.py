@@ -15,17 +15,15 @@ import traceback
 from pathlib import Path
 
 import torch
-from host_latch import HostLatch
 
 import freeride
 from freeride.bus.page import Page
 from freeride.bus.paths import Paths
-from freeride.hooks import forecast, mail, stream_waits
 from freeride.hooks.adapters import distributed
-from freeride.hooks.latch import Stop
 from freeride.hooks.lender import Lender
 from freeride.hooks.patches import Patches
-from freeride.hooks.stream_waits import StreamWait
+from freeride.hooks.peers import transport
+from freeride.hooks.waits import STEADY_SLICE_NS, Offer, StreamWait
 from freeride.hooks.watcher import Watcher, watcher
 
 ON_GPU = os.environ["DS_ACCELERATOR"] == "cuda"
@@ -34,27 +32,27 @@ LONG_ENOUGH_TO_LEARN = [True] * 8 + TRAIN_EVAL_TRAIN
 
 
 def as_if_under_nccl(patches):
-    """gloo's calls block the host, but are posted late and hear notices all the same."""
-    measure = distributed.size_and_stream
-    patches.set(distributed, "size_and_stream", lambda *given: (measure(*given)[0], 0))
+    """gloo's calls block the host, but are lent and hear notifications as NCCL's are."""
+    patches.set(distributed, "gpu_of", lambda *_: 0)
     patches.set(Watcher, "_is_on_the_main_stream", lambda *_: True)
-    latch = HostLatch()
-    patches.set(Lender, "_draw_stop", lambda _: latch.draw(0))
+    patches.set(Lender, "takes_turns", Lender.has_tasks)
 
 
 def spy(patches, seen):
-    queue, leave = Stop.queue, StreamWait.leave
+    update, leave = StreamWait.update, StreamWait.leave
 
-    def queued(stop):
-        call = sys._getframe(2).f_locals["call"]
-        seen["posted_late"].append([call.name, bool(call.tells) and not call.channel])
-        queue(stop)
+    def updated(wait, now_ns):
+        command = update(wait, now_ns)
+        if isinstance(command, Offer):
+            seen["long_slices"] += command.slice_ns >= STEADY_SLICE_NS
+            seen["fused"] += len(wait._own) > 1
+        return command
 
-    def left(wait):
-        seen["heard"] += bool(wait._ready_ns)
-        leave(wait)
+    def left(wait, *args, **kwargs):
+        seen["heard"] += bool(wait._came_ns())
+        return leave(wait, *args, **kwargs)
 
-    patches.set(Stop, "queue", queued)
+    patches.set(StreamWait, "update", updated)
     patches.set(StreamWait, "leave", left)
 
 
@@ -78,25 +76,19 @@ def run_case(name, device):
     framework, case, mode = [*name.split(":"), ""][:3]
     build = importlib.import_module(f"{framework}_cases").CASES[case]
     batches = [True] * 4 if case == "timed" else LONG_ENOUGH_TO_LEARN if mode else TRAIN_EVAL_TRAIN
-    seen, patches = {"posted_late": [], "heard": 0}, Patches()
+    seen, patches = {"long_slices": 0, "fused": 0, "heard": 0}, Patches()
     alone = None if case == "timed" else train(build, batches)
     spy(patches, seen)
-    if mode:
-        patches.set(StreamWait, "wants_notices", lambda _: True)  # steady waits would do without
     if mode and not ON_GPU:
         as_if_under_nccl(patches)
     if mode == "lost":
-        patches.set(mail.NodeMail, "send", lambda *_: None)
-        # On a loaded machine every wait strays, and with no notices such a call is posted at once.
-        patches.set(forecast, "ERRATIC_WASTE_NS", 10**10)
-        patches.set(stream_waits, "AHEAD_OF_FORECAST_NS", 10**10)
-        patches.set(stream_waits, "CUT_SHORT_DELAY_NS", 0)
+        patches.set(transport.NodeTransport, "send", lambda *_: None)
     if mode == "udp":
-        patches.set(mail, "LOOK_UP_S", 0.02)
-        patches.set(watcher, "_neighbours", {})
-        os.environ[mail.INTERFACE_VARIABLE] = "lo"
+        patches.set(transport, "LOOK_UP_S", 0.02)
+        patches.set(watcher, "_peers", {})
+        os.environ[transport.INTERFACE_VARIABLE] = "lo"
     hooked = train(build, batches, device)
-    os.environ.pop(mail.INTERFACE_VARIABLE, None)
+    os.environ.pop(transport.INTERFACE_VARIABLE, None)
     patches.undo()
     return {"alone": alone, "hooked": hooked, **seen}
 
@@ -110,7 +102,7 @@ def be_rank(rank):
     torch.set_num_threads(1)
     if ON_GPU:
         torch.cuda.set_device(0)
-    backend = "nccl" if ON_GPU else "gloo"
+    backend = None if ON_GPU else "gloo"  # with none, torch takes NCCL for a GPU's tensors
     torch.distributed.init_process_group(backend, f"file://{Path('rendezvous').resolve()}", rank=rank, world_size=4)
     results = {}
     for name in sys.argv[1:]:

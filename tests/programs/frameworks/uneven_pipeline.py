@@ -17,7 +17,9 @@ class Slow(torch.nn.Linear):
 
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-deepspeed.init_distributed("gloo", init_method=f"file://{os.getcwd()}/rendezvous", rank=RANK, world_size=2)
+backend = "nccl" if os.environ["DS_ACCELERATOR"] == "cuda" else "gloo"
+torch.manual_seed(0)
+deepspeed.init_distributed(backend, init_method=f"file://{os.getcwd()}/rendezvous", rank=RANK, world_size=2)
 model = deepspeed.PipelineModule([Slow(8, 8), Slow(8, 8)], 2, loss_fn=torch.nn.MSELoss(), partition_method="uniform")
 config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -2,15 +2,16 @@
 #ifndef FREERIDE_WRAP_H
 #define FREERIDE_WRAP_H
 
-#include "../page.h"
-#include "driver.h"
+#include "page/page.h"
+#include "driver/driver.h"
 
-#define PER_THREAD_VERSION 7000
+/* Calls that are older than this were given their present parameters by it. */
+#define FIRST_VERSION 3020
 
 #define WRAP_FORM(name, base, since, is_per_thread, parameters, ...)                \
     FR_EXPORT CUresult name parameters {                                            \
         static _Atomic any_function cache;                                          \
-        CUresult(*real) parameters = (CUresult(*) parameters)driver_function(&cache, #name); \
+        CUresult(*real) parameters = (CUresult(*) parameters)(cache ? cache : driver_function(&cache, #name)); \
         const bool per_thread = is_per_thread;                                      \
         (void)per_thread;                                                           \
         CUresult result = CUDA_ERROR_NOT_FOUND;                                     \
@@ -20,11 +21,14 @@
     REGISTER_HOOK(name, base, since, is_per_thread)
 
 /* `abi` is the suffix of the exported name, and `form` that of its per-thread twin. */
-#define WRAP(base, abi, form, parameters, ...)                          \
-    WRAP_FORM(base##abi, base, 3020, false, parameters, __VA_ARGS__);   \
-    WRAP_FORM(base##abi##form, base, PER_THREAD_VERSION, true, parameters, __VA_ARGS__)
+#define WRAP_SINCE(since, base, abi, form, parameters, ...)            \
+    WRAP_FORM(base##abi, base, since, false, parameters, __VA_ARGS__); \
+    WRAP_FORM(base##abi##form, base, since, true, parameters, __VA_ARGS__)
+#define WRAP(...) WRAP_SINCE(FIRST_VERSION, __VA_ARGS__)
 
 /* For a call that takes no stream, and so has one form. */
-#define WRAP_PLAIN(base, abi, parameters, ...) WRAP_FORM(base##abi, base, 3020, false, parameters, __VA_ARGS__)
+#define WRAP_PLAIN_SINCE(since, base, abi, parameters, ...) \
+    WRAP_FORM(base##abi, base, since, false, parameters, __VA_ARGS__)
+#define WRAP_PLAIN(...) WRAP_PLAIN_SINCE(FIRST_VERSION, __VA_ARGS__)
 
 #endif

@@ -4,9 +4,12 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -32,16 +35,41 @@ bool fr_variable_is(const char *name, const char *value) {
     return found && !strcmp(found, value);
 }
 
+fr_page *fr_page_map(const char *path) {
+    int fd = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0) return NULL;
+    struct stat file;
+    bool is_ours = !fstat(fd, &file) && file.st_uid == getuid() && file.st_size >= FR_PAGE_BYTES;
+    fr_page *page = is_ours ? mmap(NULL, FR_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
+    close(fd);
+    if (page == MAP_FAILED) return NULL;
+    if (page->version == FR_PAGE_VERSION) return page;
+    munmap(page, FR_PAGE_BYTES);
+    return NULL;
+}
+
 fr_page *fr_page_from_environment(uint32_t *owner) {
     const char *path = getenv("FREERIDE_PAGE"), *owner_text = getenv("FREERIDE_OWNER");
     if (!path || !owner_text) return NULL;
     *owner = (uint32_t)strtoul(owner_text, NULL, 10);
     if (*owner == FR_NOBODY || *owner > FR_SLOTS) return NULL;
-    int fd = open(path, O_RDWR | O_CLOEXEC);
-    if (fd < 0) return NULL;
-    fr_page *page = mmap(NULL, FR_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    close(fd);
-    return page != MAP_FAILED && page->version == FR_PAGE_VERSION ? page : NULL;
+    return fr_page_map(path);
+}
+
+bool fr_supervisor_address(uint32_t supervisor_pid, struct sockaddr_un *address) {
+    const char *page_path = getenv("FREERIDE_PAGE"), *name = page_path ? strrchr(page_path, '/') : NULL;
+    if (!name) return false;
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length = snprintf(address->sun_path, sizeof address->sun_path, "%.*s/s%u", (int)(name - page_path), page_path,
+                          supervisor_pid);
+    return (size_t)length < sizeof address->sun_path;
+}
+
+uint64_t fr_gpu_bytes(fr_slot *slot) {
+    uint64_t bytes = 0;
+    for (unsigned i = 0; i < FR_GPU_USERS; i++)
+        if (slot->gpu_users[i].pid) bytes += slot->gpu_users[i].bytes + slot->gpu_unseen_bytes;
+    return bytes;
 }
 
 bool fr_doorbell_wait(_Atomic uint32_t *doorbell, uint32_t seen, uint64_t deadline_ns) {
@@ -66,7 +94,6 @@ uint64_t fr_lease_end_ns(fr_page *page, uint64_t word) {
 
 static void announce_lease(fr_page *page, uint32_t owner) {
     fr_slot *slot = fr_slot_of(page, owner);
-    slot->closing = 0;
     slot->leases++;
     fr_doorbell_ring(&slot->doorbell);
 }

@@ -13,27 +13,60 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/un.h>
 
 #define FR_EXPORT __attribute__((visibility("default")))
 
-#define FR_PAGE_VERSION 3u
+#define FR_PAGE_VERSION 4u
 #define FR_PAGE_BYTES 131072u
 #define FR_SLOTS 8u
 #define FR_BUBBLE_RING 256u
 #define FR_DRAIN_RING 128u
 #define FR_ITERATION_RING 512u
 #define FR_GPU_USERS 32u
-#define FR_LANES 512u
+#define FR_LANES 256u
 #define FR_HEIR_BITS 4u
 #define FR_NOBODY 0u /* owners are 1 to FR_SLOTS */
 #define FR_FOREVER UINT64_MAX
 #define FR_NEED_LONGEST UINT64_MAX
+#define FR_ANY_LENGTH_US 1000000000u
+#define FR_DEFAULT_SLICE_US 2048u
 
 enum fr_host {
     FR_HOST_FREE,   /* host work that may run at any time */
     FR_HOST_HELD,   /* stopped by signal between leases */
     FR_HOST_PARKED, /* asleep on the doorbell, so no signal is needed */
 };
+
+/* Whether a task's context can be given a time slice of its own on this GPU. */
+enum fr_time_slices {
+    FR_SLICES_UNTESTED,
+    FR_SLICES_WORK,
+    FR_SLICES_REFUSED, /* the driver has no such call, or does not let us make it */
+    FR_SLICES_IGNORED, /* the call succeeds, and the GPU takes turns as before */
+};
+
+/* The trainer's guard asks for a task's GPU memory, and the task's supervisor answers. */
+enum fr_memory_request { FR_MEMORY_NOT_WANTED, FR_MEMORY_WANTED, FR_MEMORY_GIVEN };
+
+/* The GPU writes marks as it works through a task's streams. A mark is a place in its stream, counted
+ * in microseconds of forecast work, and one of these. */
+enum fr_mark_kind {
+    FR_MARK_DONE,
+    FR_MARK_WAITING,
+    FR_MARK_WAITING_ELSEWHERE, /* in a graph or next to a copy, where another queue of the GPU may wait for this one */
+    FR_MARK_RUNNING,
+    FR_MARK_RUNNING_LONG, /* one launch, of long or unknown length */
+};
+#define FR_MARK_KIND_BITS 3u
+
+/* One stream of a task. Lane 0 takes the marks inside graphs. */
+typedef struct {
+    _Atomic uint32_t reached;   /* the GPU: its last mark */
+    _Atomic uint32_t marked_us; /* gate: the place of the last mark that is queued */
+    _Atomic uint32_t queued_us; /* gate: the end of the last work that is queued */
+    _Atomic uint32_t pid;       /* gate; the supervisor clears it when that process has gone */
+} fr_lane;
 
 typedef struct {
     _Atomic uint64_t epoch, open_ns, forecast_ns, close_ns;
@@ -52,6 +85,12 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t pid, bytes;
 } fr_gpu_user;
+
+/* What the gate sends to the supervisor for each context, with the descriptor of the driver's control device. */
+typedef struct {
+    uint32_t client, channel_group;
+    uint64_t default_slice_us;
+} fr_context;
 
 typedef struct {
     _Atomic uint32_t doorbell; /* futex; anyone rings it after changing what the slot may do */
@@ -75,11 +114,16 @@ typedef struct {
     _Atomic uint64_t gpu_limit_bytes;    /* agent; 0 is no limit */
     _Atomic uint64_t gpu_unseen_bytes;   /* agent: for each user, its context and what else no wrapper sees */
     _Atomic uint64_t gpu_refused_bytes;  /* gate: if its last request was refused, what it would have held */
-    _Atomic uint32_t gpu_mark;           /* the GPU: the last fr_mark that it came to */
-    _Atomic uint32_t long_launch_ns;     /* gate: by how much its long launches outlast the others */
-    _Atomic uint32_t closing; /* supervisor, and whoever grants clears it: the lease is too short for such a launch */
-    _Atomic uint32_t lane_count;         /* gate */
-    _Atomic uint32_t lane_marks[FR_LANES]; /* gate: the last mark queued in each stream */
+    _Atomic uint32_t lease_left;        /* supervisor: an fr_lease_left, which long launches wait on */
+    _Atomic uint32_t has_long_launches; /* gate */
+    _Atomic uint32_t stream_changes;    /* gate: counts the launches on another stream, and the waits for an event */
+    _Atomic uint32_t lane_count;        /* gate */
+    _Atomic uint32_t slice_us;          /* supervisor: the time slice of the task's contexts; 0 is the driver's */
+    _Atomic uint32_t supervisor_pid;    /* supervisor: 0 once the task's processes are gone */
+    _Atomic uint32_t memory_request;    /* guard, then supervisor: an fr_memory_request */
+    _Atomic uint32_t is_terminated;     /* supervisor: someone sent it SIGTERM, so the agent evicts the task */
+    _Atomic int64_t priority;           /* agent */
+    fr_lane lanes[FR_LANES];
     fr_gpu_user gpu_users[FR_GPU_USERS];
     fr_drain drains[FR_DRAIN_RING]; /* supervisor */
 } fr_slot;
@@ -99,6 +143,14 @@ typedef struct {
     _Atomic uint64_t erratic_after_ns; /* trainer: if not 0, short leases may go on from that far into it, with no gap */
     _Atomic uint64_t transfer_ns;     /* trainer: how long its GPU may be moving data after the forecast end */
     _Atomic uint64_t takes_turns;     /* trainer: a kernel of its own spins in it, and takes time slices */
+    _Atomic uint64_t slice_us;        /* trainer: the longest time slice that a task may have in it; 0 is the driver's */
+    _Atomic uint64_t is_notified;     /* trainer: a peer's notification will close it, however long it lasts */
+    _Atomic uint64_t time_slices;     /* supervisors and gates: an fr_time_slices */
+    _Atomic uint64_t next_control;    /* trainer: the number of the next iteration that is not lent */
+    _Atomic uint64_t control_at_bubble_ns; /* trainer: bubble_total_ns as forecast for its start; 0 if unknown */
+    _Atomic uint64_t is_guarded;      /* trainer */
+    _Atomic uint64_t memory_wanted_until_ns; /* guard: until then, tasks take no more GPU memory */
+    _Atomic uint64_t memory_requests; /* guard: a count */
     _Atomic uint64_t bubble_count;    /* trainer: finished bubbles */
     _Atomic uint64_t bubble_total_ns; /* trainer */
     _Atomic uint64_t rest_until_ns;   /* trainer: until then, every slot is as if frozen */
@@ -118,15 +170,26 @@ static inline uint32_t fr_epoch(uint64_t word) { return (uint32_t)(word >> 32); 
 static inline uint32_t fr_owner(uint64_t word) { return (uint32_t)word; }
 static inline fr_slot *fr_slot_of(fr_page *page, uint32_t owner) { return &page->slots[owner - 1]; }
 
-/* A mark names a place in a stream. The GPU writes it on reaching a wait there, and again, plus 1, on
- * passing it. Lane 0 is for marks inside graphs. */
-static inline uint32_t fr_mark(uint32_t lane, uint32_t number) { return 2 * (number * FR_LANES + lane); }
-static inline uint32_t fr_mark_lane(uint32_t mark) { return mark / 2 % FR_LANES; }
+static inline uint32_t fr_mark(uint32_t place_us, enum fr_mark_kind kind) { return place_us << FR_MARK_KIND_BITS | kind; }
+static inline enum fr_mark_kind fr_kind_of(uint32_t mark) { return mark & ((1u << FR_MARK_KIND_BITS) - 1); }
+/* Places wrap around, so only the way from one to a later one has a meaning. */
+static inline uint32_t fr_us_between(uint32_t mark, uint32_t place_us) {
+    return (fr_mark(place_us, FR_MARK_DONE) - (mark - fr_kind_of(mark))) >> FR_MARK_KIND_BITS;
+}
+
+/* Counted down from 0, which lets any launch start. The GPU compares such words as signed differences. */
+static inline uint32_t fr_lease_left(uint32_t left_us) { return left_us - FR_ANY_LENGTH_US; }
 
 uint64_t fr_now_ns(void);
 bool fr_variable_is(const char *name, const char *value);
+/* NULL unless the file is a page of this version and this user. */
+fr_page *fr_page_map(const char *path);
 /* Maps the page and reads the owner that the agent put in a task's environment; NULL on failure. */
 fr_page *fr_page_from_environment(uint32_t *owner);
+/* Where a task's supervisor is told of its contexts. False if the path is too long. */
+bool fr_supervisor_address(uint32_t supervisor_pid, struct sockaddr_un *address);
+/* What the task's processes hold together, their contexts included. */
+uint64_t fr_gpu_bytes(fr_slot *slot);
 /* Sleeps while the doorbell reads `seen`. False if a signal handler ran. */
 FR_EXPORT bool fr_doorbell_wait(_Atomic uint32_t *doorbell, uint32_t seen, uint64_t deadline_ns);
 FR_EXPORT void fr_doorbell_ring(_Atomic uint32_t *doorbell);

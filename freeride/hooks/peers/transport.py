@@ -1,4 +1,4 @@
-"""Carries notices between the ranks of a job. They are datagrams: any may be lost, and a send never waits.
+"""Carries notifications between the ranks of a job. They are datagrams: any may be lost, and a send never waits.
 
 ZeroMQ would put two I/O threads on a path where each 100 µs delays the training, and cannot tell a sender that nobody
 listens.
@@ -19,9 +19,10 @@ import psutil
 
 from freeride.bus.paths import Paths, require_private
 from freeride.errors import FreeRideError
+from freeride.hooks import resources, shield
 
 INTERFACE_VARIABLE = "FREERIDE_NOTICES"
-MAX_NOTICE_BYTES = 512
+MAX_DATAGRAM_BYTES = 512
 LOOK_UP_S = 1.0
 _SECRET_BYTES = 16
 
@@ -31,13 +32,13 @@ Receive = Callable[[bytes], None]
 def _listen(inbox: socket.socket, receive: Receive) -> None:
     def run() -> None:
         with inbox, contextlib.suppress(OSError):
-            while (data := inbox.recv(MAX_NOTICE_BYTES)) or inbox.family != socket.AF_UNIX:  # empty: it was shut down
+            while (data := inbox.recv(MAX_DATAGRAM_BYTES)) or inbox.family != socket.AF_UNIX:  # empty: it was shut down
                 receive(data)
 
     threading.Thread(target=run, name="freeride-notices", daemon=True).start()
 
 
-class NodeMail:
+class NodeTransport:
     """Between the ranks on one node, through sockets in the agent's private directory."""
 
     def __init__(self, paths: Paths, rank: int, receive: Receive) -> None:
@@ -53,11 +54,11 @@ class NodeMail:
 
     def refresh(self, *, listen: bool) -> bool:
         """Says whether another rank listens."""
-        try:
+        names: set[str] = set()
+        with shield.ignoring(OSError, FreeRideError):
             require_private(self._live)
             names = set(os.listdir(self._live))
-        except (OSError, FreeRideError):
-            names, listen = set(), False
+        listen = listen and bool(names)
         is_bound = self._own_path.name in names
         if self._inbox and not (listen and is_bound):
             self._inbox.shutdown(socket.SHUT_RD)
@@ -65,8 +66,9 @@ class NodeMail:
         if is_bound and not self._inbox:  # also by an earlier run
             self._own_path.unlink(missing_ok=True)
         if listen and not self._inbox:
-            inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            with contextlib.suppress(OSError):  # the agent has just left
+            with shield.ignoring(OSError, FreeRideError):  # the agent has just left, or descriptors are short
+                resources.require_spare()
+                inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
                 inbox.bind(str(self._own_path))
                 _listen(inbox, self._receive)
                 self._inbox = inbox
@@ -79,11 +81,11 @@ class NodeMail:
 
     def send(self, rank: int, data: bytes) -> None:
         if address := self._addresses.get(rank):
-            with contextlib.suppress(OSError):
+            with shield.ignoring(OSError):
                 self._outbox.sendto(data, address)
 
 
-class NetworkMail:
+class NetworkTransport:
     """Between nodes, by UDP. A listener's address, and the secret that it asks for, go through the job's own store."""
 
     def __init__(self, interface: str, rank: int, receive: Receive) -> None:
@@ -95,13 +97,13 @@ class NetworkMail:
         self._outbox = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         inbox, secret = socket.socket(socket.AF_INET, socket.SOCK_DGRAM), os.urandom(_SECRET_BYTES)
         inbox.bind((found[0], 0))
-        self._own_card = *inbox.getsockname(), secret
+        self._own_address = *inbox.getsockname(), secret
         _listen(inbox, lambda data: receive(data[_SECRET_BYTES:]) if data.startswith(secret) else None)
         self._listens = False
-        self._cards: dict[int, Any] = {}  # of the ranks that this one has had news for; None if one does not listen
+        self._addresses: dict[int, Any] = {}  # of the ranks that this one has had news for; None if one does not listen
         self._stopped = threading.Event()
-        self._clerk = threading.Thread(target=self._look_up, name="freeride-addresses", daemon=True)
-        self._clerk.start()
+        self._look_up_thread = threading.Thread(target=self._look_up, name="freeride-addresses", daemon=True)
+        self._look_up_thread.start()
         atexit.register(self._stop)
 
     def refresh(self, *, listen: bool) -> bool:
@@ -109,12 +111,12 @@ class NetworkMail:
         return True
 
     def reaches(self, rank: int) -> bool:
-        return self._cards.setdefault(rank, None) is not None
+        return self._addresses.setdefault(rank, None) is not None
 
     def send(self, rank: int, data: bytes) -> None:
-        if card := self._cards.get(rank):
-            host, port, secret = card
-            with contextlib.suppress(OSError):
+        if address := self._addresses.get(rank):
+            host, port, secret = address
+            with shield.ignoring(OSError):
                 self._outbox.sendto(secret + data, (host, port))
 
     def _look_up(self) -> None:
@@ -123,16 +125,16 @@ class NetworkMail:
             while not self._stopped.wait(LOOK_UP_S):
                 if published != self._listens:
                     published = self._listens
-                    self._store.set(_card_key(self._rank), msgpack.packb(self._own_card if published else None))
-                for rank in list(self._cards):
-                    if self._store.check([_card_key(rank)]):
-                        self._cards[rank] = msgpack.unpackb(self._store.get(_card_key(rank)))
+                    self._store.set(_address_key(self._rank), msgpack.packb(self._own_address if published else None))
+                for rank in list(self._addresses):
+                    if self._store.check([_address_key(rank)]):
+                        self._addresses[rank] = msgpack.unpackb(self._store.get(_address_key(rank)))
 
     def _stop(self) -> None:
         # A thread that comes back from torch while the interpreter shuts down aborts the process.
         self._stopped.set()
-        self._clerk.join(LOOK_UP_S)
+        self._look_up_thread.join(LOOK_UP_S)
 
 
-def _card_key(rank: int) -> str:
+def _address_key(rank: int) -> str:
     return f"freeride/notices/{rank}"

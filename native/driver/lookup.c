@@ -3,11 +3,8 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "../page.h"
-#include "driver.h"
-
-/* A later CUDA may give a known name new parameters. */
-#define FIRST_UNKNOWN_VERSION 14000
+#include "page/page.h"
+#include "driver/driver.h"
 
 extern hook __start_freeride_hooks[] __attribute__((visibility("hidden")));
 extern hook __stop_freeride_hooks[] __attribute__((visibility("hidden")));
@@ -36,17 +33,29 @@ static const hook *hook_named(const char *name) {
     return NULL;
 }
 
+/* What dlsym should give where it found `found`. Another preloaded library's wrapper is left in place. */
+static void *wrapper_for(const hook *entry, void *found) {
+    void *driver = found ? dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    void *own = driver ? real_dlsym()(driver, entry->name) : NULL;
+    if (driver) dlclose(driver);
+    if (found == own) return own ? (void *)entry->wrapper : NULL;
+    return found == (void *)entry->wrapper && !own ? NULL : found;
+}
+
 FR_EXPORT void *dlsym(void *restrict handle, const char *restrict name) {
     const hook *entry = handle == RTLD_NEXT ? NULL : hook_named(name);
-    if (entry) return real_dlsym()(handle, name) ? (void *)entry->wrapper : NULL;
+    if (entry) return wrapper_for(entry, real_dlsym()(handle, name));
     /* This must compile to a jump. glibc reads the return address to learn whose RTLD_NEXT and
      * RTLD_DEFAULT are meant, and it has to be the caller's. */
     return real_dlsym()(handle, name);
 }
 
-static bool is_driver_export(const hook *entry, void *function) {
-    _Atomic any_function cache = NULL;
-    return (void *)driver_function(&cache, entry->name) == function;
+/* A later CUDA may give a known name new parameters, and then hands out another function for it. */
+static bool is_unchanged(const char *base, void *function, uint64_t flags) {
+    void *known = NULL;
+    DRIVER(cuGetProcAddress_v2, (const char *, void **, int, uint64_t, void *), base, &known, KNOWN_CUDA_VERSION, flags,
+           NULL);
+    return known == function;
 }
 
 static void substitute(const char *base, void **function, int version, uint64_t flags) {
@@ -55,10 +64,12 @@ static void substitute(const char *base, void **function, int version, uint64_t 
     for (const hook *entry = __start_freeride_hooks; entry < __stop_freeride_hooks; entry++) {
         if (strcmp(entry->base, base) || version < entry->since_version) continue;
         if (entry->per_thread && !per_thread) continue;
-        if (!best || entry->since_version > best->since_version) best = entry;
+        if (!best || entry->since_version + entry->per_thread > best->since_version + best->per_thread) best = entry;
     }
-    if (best && (version < FIRST_UNKNOWN_VERSION || is_driver_export(best, *function)))
-        *function = (void *)best->wrapper;
+    _Atomic any_function own = NULL;
+    if (!best || !driver_function(&own, best->name)) return;
+    if (version <= KNOWN_CUDA_VERSION || is_unchanged(base, *function, flags)) *function = (void *)best->wrapper;
+    else driver_note_unknown_call(base);
 }
 
 FR_EXPORT CUresult cuGetProcAddress(const char *base, void **function, int version, uint64_t flags) {

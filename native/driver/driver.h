@@ -1,14 +1,18 @@
-/* The little of the CUDA driver API that the gate needs, so that it builds without the toolkit. */
+/* The little of the CUDA driver API that the gate and the guard need, so that they build without the toolkit. */
 #ifndef FREERIDE_DRIVER_H
 #define FREERIDE_DRIVER_H
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 typedef int CUresult;
 typedef unsigned long long CUdeviceptr;
-typedef void *CUstream, *CUevent, *CUfunction, *CUcontext;
+typedef void *CUstream, *CUevent, *CUfunction, *CUcontext, *CUgraph, *CUgraphNode, *CUgraphExec;
+
+/* The newest CUDA whose calls have been checked against our wrappers. */
+#define KNOWN_CUDA_VERSION 13050
 
 #define CUDA_SUCCESS 0
 #define CUDA_ERROR_INVALID_VALUE 1
@@ -26,6 +30,7 @@ typedef void *CUstream, *CUevent, *CUfunction, *CUcontext;
 #define CU_STREAM_CAPTURE_MODE_RELAXED 2
 #define CU_STREAM_MEM_OP_WAIT_VALUE_32 1
 #define CU_STREAM_MEM_OP_WRITE_VALUE_32 2
+#define CU_STREAM_WAIT_VALUE_GEQ 0u
 #define CU_STREAM_WAIT_VALUE_EQ 1u
 #define CU_POINTER_ATTRIBUTE_MEMORY_TYPE 2
 #define CU_MEMORYTYPE_DEVICE 2u
@@ -57,6 +62,9 @@ typedef void (*any_function)(void);
 
 /* The driver's own `name`, remembered in `cache`; NULL if it has none. */
 any_function driver_function(_Atomic any_function *cache, const char *name);
+
+/* Called when a program is handed a newer form of a wrapped call than we know, and so goes round the wrapper. */
+void driver_note_unknown_call(const char *base);
 
 /* Calls the real driver: DRIVER(cuEventQuery, (CUevent), event). */
 #define DRIVER(name, parameters, ...)                                                   \

@@ -1,0 +1,134 @@
+"""The guard on a GPU: whether a trainer that suddenly takes the whole card survives, and what the guard costs it.
+
+Tasks run under their supervisors alone, as when the agent is stopped. An agent would learn the trainer's peak at the
+first jump, and start no more tasks.
+
+Example: python bench/guard.py --jumps 50
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import common
+from supervised import Supervised
+
+from freeride.bus import devices, native
+from freeride.bus.page import Page
+from freeride.bus.paths import Paths, make_private
+from freeride.demo.comparison import mean_and_margin
+from freeride.demo.processes import Child, private_directory
+from freeride.errors import FreeRideError
+
+PROGRAMS = str(Path(__file__).resolve().parent / "guard_programs.py")
+G = 2**30
+HEADROOM_BYTES = 5 * G
+TRAINERS = {
+    "torch": {},
+    "torch, expandable segments": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+    "torch, stream-ordered": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
+    # Its usual allocator never gives memory back, so it could only jump once.
+    "jax": {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
+}
+PROCESS_PAIRS, BLOCKS = 4, 10
+
+
+def _order(child: Child, *words: object) -> Any:
+    print(*words, file=child.process.stdin, flush=True)
+    if not (reply := child.process.stdout.readline()):
+        child.process.wait()
+        child.require_alive("the trainer")
+    return json.loads(reply)
+
+
+def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) -> dict[str, Any]:
+    """Every other jump is one allocation, and the rest come in pieces of 1 GiB."""
+    _order(trainer, "step")
+    alone = [_order(trainer, "jump", in_pieces) for in_pieces in (0, 1, 0, 1)][2:]  # the first two compile
+    waits_s, is_identical = [], True
+    for number in range(count):
+        page.fields.memory_wanted_until_ns = 0
+        each_bytes = (devices.gpu_memory(gpu).free_bytes - HEADROOM_BYTES) // 2
+        with contextlib.ExitStack() as stack:
+            command = [sys.executable, "-S", PROGRAMS, "task", each_bytes]
+            tasks = [
+                stack.enter_context(Supervised(page, owner, command, directory / f"log{owner}-")) for owner in (1, 2)
+            ]
+            for owner, task in enumerate(tasks, 1):
+                task.slot.released, task.slot.gpu_unseen_bytes = 1, G // 2  # it needs no bubble for its context
+                page.ring(owner)
+            while not all(task.output() for task in tasks):
+                time.sleep(0.01)
+            if {task.output() for task in tasks} != {"holding\n"}:
+                raise FreeRideError(f"a task did not start: {[task.output() for task in tasks]}")
+            beside = _order(trainer, "jump", number % 2)
+        waits_s.append(beside["seconds"] - alone[number % 2]["seconds"])
+        is_identical &= beside["loss"] == alone[number % 2]["loss"]
+    return {
+        "jumps": count,
+        "median_wait_s": statistics.median(waits_s),
+        "longest_wait_s": max(waits_s),
+        "losses_identical": is_identical,
+        "left_free_gib": alone[0]["left_free_bytes"] / G,
+        "too_large_gets_its_error": _order(trainer, "too-large"),
+    }
+
+
+def _iteration_cost(guarded: list[Child], plain: list[Child]) -> dict[str, float]:
+    """Processes differ among themselves, so the interval is over pairs of them."""
+    rises = []
+    for pair in zip(guarded, plain, strict=True):
+        seconds = [[_order(child, "time") for child in pair] for _ in range(BLOCKS)]
+        with_guard_s, without_s = map(sum, zip(*seconds[1:], strict=True))
+        rises.append(with_guard_s / without_s - 1)
+    rise, margin = mean_and_margin(rises)
+    return {"slowdown": rise, "slowdown_low": rise - margin, "slowdown_high": rise + margin}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--jumps", type=int, choices=range(1, 1000), metavar="N", default=50, help="for each trainer")
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    options = parser.parse_args()
+    if not (gpus := devices.visible_gpus()):
+        raise FreeRideError("no GPU is visible")
+    with private_directory() as directory, contextlib.ExitStack() as stack:
+        paths = Paths.from_environment(
+            {"FREERIDE_DIR": stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))}
+        )
+        make_private(paths.live)
+        page = Page.create(paths.page(gpus[0]))
+        guard = {"LD_PRELOAD": str(native.GUARD_LIBRARY), "FREERIDE_GUARD": str(paths.live)}
+
+        def start(kind: str, variables: dict[str, str]) -> Child:
+            return stack.enter_context(
+                Child([PROGRAMS, kind], variables | {"CUDA_VISIBLE_DEVICES": gpus[0]}, talks=True)
+            )
+
+        trainers = {name: start(name.split(",")[0], guard | TRAINERS[name]) for name in options.trainers}
+        guarded, plain = ([start("torch", variables) for _ in range(PROCESS_PAIRS)] for variables in (guard, {}))
+        for child in (*trainers.values(), *guarded, *plain):
+            _order(child, "ready")
+        report = {"iteration": _iteration_cost(guarded, plain), "launch": _order(guarded[0], "launch-cost")}
+        common.say(json.dumps(report))
+        for child in (*guarded, *plain):
+            child.process.kill()
+            child.process.wait()
+        for name, trainer in trainers.items():
+            report[name] = _jumps(trainer, page, gpus[0], directory, options.jumps)
+            common.say(f"{name}: {report[name]}")
+    if options.json:
+        common.print_json(report)
+    else:
+        common.print_markdown(["Case", "Figures"], [[name, str(figures)] for name, figures in report.items()])
+
+
+if __name__ == "__main__":
+    common.run(main)

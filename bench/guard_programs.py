@@ -1,0 +1,180 @@
+"""The task and the trainers of guard.py. A trainer answers each line of its input with a line of JSON."""
+
+import ctypes
+import functools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+G = 2**30
+EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
+LAUNCHES = 400  # fewer than the GPU's queue holds, so that only the host is timed
+LAUNCH_LOOP = f"""
+#include <time.h>
+double launch_ns(int (*launch)(), void *kernel) {{
+    struct timespec start, end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (int i = 0; i < {LAUNCHES}; i++) launch(kernel, 1, 1, 1, 32, 1, 1, 0, 0L, 0L, 0L);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    return ((end.tv_sec - start.tv_sec) * 1e9 + end.tv_nsec - start.tv_nsec) / {LAUNCHES};
+}}
+"""
+
+driver = ctypes.CDLL("libcuda.so.1")
+
+
+def make_context() -> None:
+    driver.cuInit(0)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context := ctypes.c_void_p()), 0)
+    driver.cuCtxSetCurrent(context)
+
+
+def task(size_bytes: str) -> None:
+    """It has work queued at the gate, as a task has between bubbles."""
+    make_context()
+    result = driver.cuMemAlloc_v2(ctypes.byref(memory := ctypes.c_uint64()), ctypes.c_size_t(int(size_bytes) - G // 2))
+    result = result or driver.cuMemsetD8Async(memory, 1, ctypes.c_size_t(G), None)
+    print(f"CUDA error {result}" if result else "holding", flush=True)
+    time.sleep(600)
+
+
+def free_bytes() -> int:
+    make_context()
+    driver.cuMemGetInfo_v2(ctypes.byref(free := ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t()))
+    return free.value
+
+
+def launch_cost() -> dict[str, float]:
+    """Through the guard's wrapper and straight to the driver, in turns."""
+    with tempfile.NamedTemporaryFile(suffix=".so") as library:
+        subprocess.run(
+            ["cc", "-std=gnu11", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", library.name],
+            input=LAUNCH_LOOP,
+            text=True,
+            check=True,
+        )
+        launch_ns = ctypes.CDLL(library.name).launch_ns
+    launch_ns.restype = ctypes.c_double
+    driver.cuModuleLoadData(ctypes.byref(module := ctypes.c_void_p()), EMPTY_KERNEL)
+    driver.cuModuleGetFunction(ctypes.byref(kernel := ctypes.c_void_p()), module, b"empty")
+    # glibc's own dlsym, which the guard's does not stand in front of.
+    own_dlsym = ctypes.CDLL("libc.so.6").dlsym
+    own_dlsym.restype = ctypes.c_void_p
+    functions = (
+        ctypes.cast(driver.cuLaunchKernel, ctypes.c_void_p).value,
+        own_dlsym(ctypes.c_void_p(driver._handle), b"cuLaunchKernel"),
+    )
+    if functions[0] == functions[1]:
+        raise RuntimeError("the guard is not loaded")
+    times_ns: dict[int, list[float]] = {function: [] for function in functions}
+    for turn in range(400):
+        for function in functions[:: 1 if turn % 2 else -1]:
+            times_ns[function].append(launch_ns(ctypes.c_void_p(function), kernel))
+            driver.cuCtxSynchronize()
+    guarded_ns, plain_ns = map(statistics.median, times_ns.values())
+    return {"plain_ns": plain_ns, "added_ns": guarded_ns - plain_ns}
+
+
+class Torch:
+    def __init__(self) -> None:
+        import torch
+
+        self._torch = torch
+        self.errors = (torch.OutOfMemoryError,)
+
+    def take(self, size_bytes: int) -> Any:
+        return self._torch.ones(size_bytes, dtype=self._torch.uint8, device="cuda")
+
+    def step(self, held: list[Any]) -> float:
+        torch = self._torch
+        torch.manual_seed(0)
+        weight = torch.randn(256, 256, device="cuda", requires_grad=True)
+        for _ in range(10):
+            loss = (weight @ weight).tanh().square().mean() * sum(each[-1].float() for each in held or [self.take(1)])
+            weight = weight - 0.1 * torch.autograd.grad(loss, weight)[0]
+        return loss.item()
+
+    def release(self) -> None:
+        self._torch.cuda.synchronize()
+        self._torch.cuda.empty_cache()
+
+
+class Jax:
+    def __init__(self) -> None:
+        import jax
+
+        self._jax = jax
+        self.errors = (jax.errors.JaxRuntimeError, ValueError)
+        self._ones = jax.jit(lambda rows: jax.numpy.ones((rows, 2**20), "uint8"), static_argnums=0)
+
+    def take(self, size_bytes: int) -> Any:
+        return self._ones(size_bytes >> 20).block_until_ready()
+
+    def step(self, held: list[Any]) -> float:
+        jax = self._jax
+        weight, factor = jax.random.normal(jax.random.key(0), (256, 256)), sum(float(each[-1, -1]) for each in held)
+        for _ in range(3):
+            loss, gradient = jax.value_and_grad(lambda w: (jax.numpy.tanh(w @ w) ** 2).mean() * factor)(weight)
+            weight -= 0.1 * gradient
+        return float(loss)
+
+    def release(self) -> None:
+        pass
+
+
+@functools.cache
+def jump_bytes() -> int:
+    """Fixed the first time, when no task is there."""
+    return (free_bytes() - G) >> 25 << 25
+
+
+def jump(trainer: Any, in_pieces: str) -> dict[str, Any]:
+    whole_gib, rest_bytes = divmod(jump_bytes(), G)
+    sizes = [G] * (whole_gib - 1) + [G + rest_bytes] if int(in_pieces) else [jump_bytes()]
+    start_s = time.perf_counter()
+    held = [trainer.take(size_bytes) for size_bytes in sizes]
+    seconds = time.perf_counter() - start_s
+    found = {"seconds": seconds, "loss": trainer.step(held).hex(), "left_free_bytes": free_bytes()}
+    held.clear()
+    trainer.release()
+    return found
+
+
+def is_refused(trainer: Any) -> bool:
+    try:
+        trainer.take(jump_bytes() + 2 * G)
+    except trainer.errors as error:
+        return "memory" in str(error).lower() or "RESOURCE_EXHAUSTED" in str(error)
+    return False
+
+
+def timed(trainer: Any) -> float:
+    start_s = time.perf_counter()
+    for _ in range(20):
+        trainer.step([])
+    return time.perf_counter() - start_s
+
+
+def serve(trainer: Any) -> None:
+    orders = {
+        "ready": lambda: True,
+        "step": lambda: trainer.step([]),
+        "jump": functools.partial(jump, trainer),
+        "too-large": lambda: is_refused(trainer),
+        "time": lambda: timed(trainer),
+        "launch-cost": launch_cost,
+    }
+    for line in sys.stdin:
+        order, *arguments = line.split()
+        print(json.dumps(orders[order](*arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "task":
+        task(sys.argv[2])
+    else:
+        serve({"torch": Torch, "jax": Jax}[sys.argv[1]]())

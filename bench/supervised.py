@@ -1,0 +1,40 @@
+"""A task under its supervisor alone, as it is while its agent is stopped."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from freeride.bus import native
+from freeride.bus.page import Page
+
+
+class Supervised:
+    def __init__(self, page: Page, owner: int, command: Sequence[object], log: Path, **variables: str) -> None:
+        page.clear_slot(owner)
+        self.slot = page.slot(owner)
+        self._log = Path(f"{log}0")
+        self._log.write_bytes(b"")
+        environment = {
+            "LD_PRELOAD": str(native.GATE_LIBRARY),
+            "FREERIDE_PAGE": str(page.path),
+            "FREERIDE_OWNER": str(owner),
+            "FREERIDE_GATED": "1",
+            "PYTHONUNBUFFERED": "1",
+        }
+        self.supervisor = subprocess.Popen(
+            [native.SUPERVISOR, "-1", log, "0", *map(str, command)],
+            env=os.environ | environment | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self.pid = int(self.supervisor.stdout.readline())
+
+    def output(self) -> str:
+        return self._log.read_text()
+
+    def __enter__(self) -> "Supervised":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.supervisor.communicate()  # the end of its input tells it to kill the task

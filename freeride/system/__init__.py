@@ -1,0 +1,1 @@
+"""This machine: its GPUs, their driver, and its processes."""

@@ -1,0 +1,143 @@
+/* The guard talks to the tasks' supervisors through the page, so it needs no agent. */
+#include "guard.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "driver/driver.h"
+
+/* Killing a task takes a quarter of a second. Under MPS, or with tens of gigabytes of host memory, it takes longer. */
+#define PATIENCE_NS 30000000000u
+#define TRY_EVERY_US 4000u
+/* The driver may hand memory out again a little after its process has gone. */
+#define FREEING_NS 150000000u
+/* A trainer that asks again this soon is growing piece by piece, so it gets everything at once. */
+#define STILL_GROWING_NS 1000000000u
+
+/* Kept from the start, since a program may clear its environment. */
+static char live_directory[PATH_MAX - 64];
+
+/* The hooks look for this name. */
+FR_EXPORT bool fr_guard_is_active;
+
+__attribute__((constructor)) static void find_the_agent(void) {
+    const char *directory = getenv("FREERIDE_GUARD");
+    fr_guard_is_active = directory && !getenv("FREERIDE_PAGE"); /* a side task is no trainer */
+    if (fr_guard_is_active) snprintf(live_directory, sizeof live_directory, "%s", directory);
+}
+
+void driver_note_unknown_call(const char *base) { (void)base; }
+
+/* It is mapped anew each time, because each agent makes new pages. */
+static fr_page *map_page_of(int device) {
+    unsigned char uuid[16];
+    if (!fr_guard_is_active) return NULL;
+    if (device == GUARD_CURRENT_DEVICE && DRIVER(cuCtxGetDevice, (int *), &device)) device = 0;
+    if (DRIVER(cuDeviceGetUuid_v2, (unsigned char *, int), uuid, device)) return NULL;
+    char path[PATH_MAX], *end = path + sprintf(path, "%s/GPU", live_directory);
+    for (unsigned i = 0; i < sizeof uuid; i++) {
+        bool starts_a_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
+        end += sprintf(end, "%s%02x", starts_a_group ? "-" : "", uuid[i]);
+    }
+    sprintf(end, ".page");
+    int error = errno;
+    fr_page *page = fr_page_map(path);
+    errno = error;
+    return page;
+}
+
+static uint64_t side_bytes(fr_page *page) {
+    uint64_t bytes = 0;
+    for (unsigned i = 0; i < FR_SLOTS; i++)
+        if (page->slots[i].supervisor_pid) bytes += fr_gpu_bytes(&page->slots[i]);
+    return bytes;
+}
+
+uint64_t guard_side_bytes(void) {
+    fr_page *page = map_page_of(GUARD_CURRENT_DEVICE);
+    if (!page) return 0;
+    uint64_t bytes = side_bytes(page);
+    munmap(page, FR_PAGE_BYTES);
+    return bytes;
+}
+
+/* The lowest priority, then the largest. NULL if all have been asked. */
+static fr_slot *next_to_go(fr_page *page) {
+    fr_slot *found = NULL;
+    for (fr_slot *slot = page->slots; slot < page->slots + FR_SLOTS; slot++) {
+        if (!slot->supervisor_pid || slot->memory_request != FR_MEMORY_NOT_WANTED) continue;
+        bool goes_first = !found || slot->priority < found->priority ||
+                          (slot->priority == found->priority && fr_gpu_bytes(slot) > fr_gpu_bytes(found));
+        if (goes_first) found = slot;
+    }
+    return found;
+}
+
+/* Asks tasks until they hold `bytes` together. Returns false if some were spared. */
+static bool ask(fr_page *page, uint64_t bytes) {
+    uint64_t asked_bytes = 0;
+    for (fr_slot *slot; (slot = next_to_go(page));) {
+        if (asked_bytes >= bytes) return false;
+        asked_bytes += fr_gpu_bytes(slot);
+        slot->memory_request = FR_MEMORY_WANTED;
+        page->memory_requests++;
+        fr_doorbell_ring(&slot->doorbell);
+    }
+    return true;
+}
+
+static bool is_anyone_leaving(fr_page *page) {
+    for (unsigned i = 0; i < FR_SLOTS; i++)
+        if (page->slots[i].supervisor_pid && page->slots[i].memory_request == FR_MEMORY_WANTED) return true;
+    return false;
+}
+
+/* Their supervisors must be dead or stopped, and the next call need not wait for them again. */
+static void give_up_on_the_leaving(fr_page *page) {
+    for (unsigned i = 0; i < FR_SLOTS; i++)
+        atomic_compare_exchange_strong(&page->slots[i].memory_request, &(uint32_t){FR_MEMORY_WANTED}, FR_MEMORY_GIVEN);
+}
+
+/* False if tasks cannot help: there are none, or the GPU is too small for the call anyway. */
+static bool begin(guard_request *request, uint64_t now_ns) {
+    fr_page *page = request->page = map_page_of(request->device);
+    if (!page) return false;
+    size_t free_bytes = 0, total_bytes = SIZE_MAX;
+    DRIVER(cuMemGetInfo_v2, (size_t *, size_t *), &free_bytes, &total_bytes);
+    bool is_still_growing = now_ns < page->memory_wanted_until_ns;
+    bool has_tasks = next_to_go(page) || is_anyone_leaving(page);
+    if (!(has_tasks || is_still_growing) || request->bytes > total_bytes) return false;
+    request->give_up_ns = now_ns + PATIENCE_NS;
+    request->last_given_ns = now_ns;
+    uint64_t missing_bytes = request->bytes > free_bytes ? request->bytes - free_bytes : 1;
+    request->has_asked_all = ask(page, is_still_growing ? UINT64_MAX : missing_bytes);
+    return true;
+}
+
+bool guard_make_room(guard_request *request) {
+    uint64_t now_ns = fr_now_ns();
+    if (!request->give_up_ns && !begin(request, now_ns)) return false;
+    fr_page *page = request->page;
+    if (now_ns >= request->give_up_ns) {
+        give_up_on_the_leaving(page);
+        return false;
+    }
+    if (is_anyone_leaving(page)) {
+        page->memory_wanted_until_ns = now_ns + STILL_GROWING_NS;
+        request->last_given_ns = now_ns;
+    } else if (now_ns >= request->last_given_ns + FREEING_NS) {
+        if (request->has_asked_all) return false;
+        request->has_asked_all = ask(page, UINT64_MAX);
+        request->last_given_ns = now_ns;
+    }
+    usleep(TRY_EVERY_US);
+    return true;
+}
+
+void guard_finish(guard_request *request) {
+    if (request->page) munmap(request->page, FR_PAGE_BYTES);
+}

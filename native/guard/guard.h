@@ -1,0 +1,25 @@
+/* Preloaded into a trainer, so that side tasks never make it run out of GPU memory. It adds no GPU work. */
+#ifndef FREERIDE_GUARD_H
+#define FREERIDE_GUARD_H
+
+#include "page/page.h"
+
+#define GUARD_CURRENT_DEVICE (-1)
+
+/* One call that the driver has refused for want of memory. */
+typedef struct {
+    int device;
+    uint64_t bytes; /* 0 if unknown */
+    fr_page *page;
+    uint64_t give_up_ns, last_given_ns;
+    bool has_asked_all;
+} guard_request;
+
+/* Asks side tasks for their memory, and waits a moment. False when the call is not worth making again. */
+bool guard_make_room(guard_request *request);
+/* After the last try. */
+void guard_finish(guard_request *request);
+/* What side tasks hold on the current context's GPU. */
+uint64_t guard_side_bytes(void);
+
+#endif

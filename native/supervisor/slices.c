@@ -1,0 +1,89 @@
+#include "slices.h"
+
+#include "contexts.h"
+
+#define SHORTEST_US 1u
+#define LONG_US 16000u
+/* An end that nobody foresees costs the trainer half a slice, so the slice is this small a part of the wait. */
+#define WAIT_PER_SLICE 64u
+/* A change of slice costs a bubble up to one turn of the trainer's. Only shorter bubbles than this feel that. */
+#define SHORT_BUBBLE_NS 100000000u
+#define LEASES_ON_ONE_STREAM 8u
+
+/* With the driver's slices, a task stands still for 2 ms in every 4. */
+#define CHECK_EVERY_NS 200000u
+#define STALL_NS 1500000u
+#define PROOF_NS 9000000u
+#define STALLS_FOR_A_VERDICT 200u
+
+static uint32_t epoch, stream_changes, leases_on_one_stream;
+
+bool slices_is_long(fr_slot *slot) { return slot->slice_us >= LONG_US; }
+
+bool slices_is_shortest(fr_slot *slot) { return slot->slice_us == SHORTEST_US; }
+
+static void set(fr_page *page, uint32_t slice_us) {
+    bool has_effect = page->time_slices == FR_SLICES_UNTESTED || page->time_slices == FR_SLICES_WORK;
+    contexts_set_slice(has_effect ? slice_us : 0);
+}
+
+/* Some GPUs accept the call and ignore it. The marks tell, at no cost to the GPU. */
+static void check_the_effect(fr_page *page, fr_slot *slot, uint64_t now_ns) {
+    static uint64_t signature, looked_ns, moved_ns, unbroken_since_ns;
+    static unsigned stalls;
+    progress seen = progress_read(slot);
+    bool was_watched = now_ns - looked_ns < 2 * CHECK_EVERY_NS;
+    looked_ns = now_ns;
+    if (!was_watched || !seen.open) unbroken_since_ns = moved_ns = now_ns;
+    if (now_ns - moved_ns >= STALL_NS) {
+        stalls += seen.signature == signature && progress_is_busy(seen) && !seen.running_long;
+        unbroken_since_ns = moved_ns = now_ns;
+    }
+    if (seen.signature != signature) moved_ns = now_ns;
+    signature = seen.signature;
+    if (now_ns - unbroken_since_ns >= PROOF_NS) page->time_slices = FR_SLICES_WORK;
+    else if (stalls >= STALLS_FOR_A_VERDICT) page->time_slices = FR_SLICES_IGNORED;
+}
+
+/* For a wait that has outlasted its forecast, and whose end no notification will announce. */
+static uint32_t overdue_slice_us(fr_page *page, uint64_t now_ns) {
+    uint64_t waited_us = (now_ns - page->bubbles[page->bubble_count % FR_BUBBLE_RING].open_ns) / 1000;
+    uint32_t slice_us = FR_DEFAULT_SLICE_US;
+    while (slice_us < 4 * LONG_US && 2 * slice_us * WAIT_PER_SLICE <= waited_us) slice_us *= 2;
+    return slice_us > FR_DEFAULT_SLICE_US ? slice_us : 0;
+}
+
+static void count_the_streams(fr_slot *slot) {
+    if (slot->stream_changes != stream_changes) leases_on_one_stream = 0;
+    stream_changes = slot->stream_changes;
+}
+
+uint64_t slices_in_lease(fr_page *page, fr_slot *slot, uint64_t word, uint64_t now_ns) {
+    leases_on_one_stream += epoch != fr_epoch(word);
+    epoch = fr_epoch(word);
+    count_the_streams(slot);
+    if (!page->takes_turns) set(page, 0);
+    else if (page->extended_epoch == epoch && !page->is_notified) set(page, overdue_slice_us(page, now_ns));
+    else set(page, (uint32_t)page->slice_us);
+
+    if (page->time_slices != FR_SLICES_UNTESTED || !slices_is_long(slot) || !slot->lane_count) return FR_FOREVER;
+    check_the_effect(page, slot, now_ns);
+    return now_ns + CHECK_EVERY_NS;
+}
+
+static unsigned process_count(fr_slot *slot) {
+    unsigned count = 0;
+    for (unsigned i = 0; i < FR_GPU_USERS; i++) count += slot->gpu_users[i].pid != 0;
+    return count;
+}
+
+/* A context that is held at the gate gives its slice up. One whose stream waits for another stream does not. */
+void slices_between_leases(fr_page *page, fr_slot *slot, bool is_barred) {
+    count_the_streams(slot);
+    progress seen = progress_read(slot);
+    bool has_one_stream = !stream_changes || leases_on_one_stream >= LEASES_ON_ONE_STREAM;
+    bool is_held = has_one_stream && seen.open == 1 && seen.waiting == 1 && !seen.waiting_elsewhere;
+    bool keeps_its_slice = is_held && !is_barred && page->longest_ns < SHORT_BUBBLE_NS && process_count(slot) <= 1;
+    if (!is_held && (seen.open || !has_one_stream)) set(page, SHORTEST_US);
+    else if (!keeps_its_slice && !slices_is_shortest(slot)) set(page, 0);
+}

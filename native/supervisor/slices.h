@@ -1,0 +1,16 @@
+/* Chooses the task's time slice: how long it keeps the GPU while a kernel of the trainer's also wants it. */
+#ifndef FREERIDE_SLICES_H
+#define FREERIDE_SLICES_H
+
+#include "progress.h"
+
+/* In a lease. It returns when to be called again. */
+uint64_t slices_in_lease(fr_page *page, fr_slot *slot, uint64_t word, uint64_t now_ns);
+/* Outside a lease, once the task's last work has had its time to end. */
+void slices_between_leases(fr_page *page, fr_slot *slot, bool is_barred);
+/* The task keeps the GPU for long enough that its work runs as it would alone. */
+bool slices_is_long(fr_slot *slot);
+/* The task's work barely advances while the trainer computes. */
+bool slices_is_shortest(fr_slot *slot);
+
+#endif

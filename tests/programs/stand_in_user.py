@@ -1,0 +1,88 @@
+"""A task or a trainer on the stand-in driver. It knows nothing of FreeRide, unless it trains."""
+
+import ctypes
+import itertools
+import os
+import select
+import sys
+import time
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+driver = ctypes.CDLL("libcuda.so.1")
+finished = c_uint()
+values = (c_void_p * 1)(ctypes.addressof(argument := c_void_p(ctypes.addressof(finished))))
+
+
+def launch(kernel_us, stream=None):
+    return driver.cuLaunchKernel(byref(kernel_us), 1, 1, 1, 1, 1, 1, 0, stream, values, None)
+
+
+def make_context():
+    return driver.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)
+
+
+def computes(kernel_us, depth, stream_count=1):
+    """Keeps `depth` kernels queued."""
+    make_context()
+    kernel, streams = c_uint64(int(kernel_us)), [c_void_p() for _ in range(int(stream_count))]
+    for stream in streams:
+        driver.cuStreamCreate(byref(stream), 0)
+    for queued in itertools.count():
+        while queued - finished.value >= int(depth):
+            time.sleep(0.0002)
+        launch(kernel, streams[queued % len(streams)])
+
+
+def holds(gib):
+    make_context()
+    print(driver.cuMemAlloc_v2(byref(c_uint64()), c_size_t(int(gib) << 30)), flush=True)
+    time.sleep(1000)
+
+
+def take(way, gib):
+    address, size = byref(c_uint64()), c_size_t(int(gib) << 30)
+    if way == "graph":
+        driver.cuStreamBeginCapture_v2(None, 0)
+        driver.cuStreamEndCapture(None, byref(graph := c_void_p()))
+        return driver.cuGraphInstantiateWithFlags(byref(c_void_p()), graph, c_uint64())
+    if way == "looked-up":
+        driver.cuGetProcAddress_v2(b"cuMemAlloc", byref(found := c_void_p()), 12000, c_uint64(), None)
+        return ctypes.CFUNCTYPE(c_int, c_void_p, c_size_t)(found.value)(address, size)
+    return {
+        "plain": lambda: driver.cuMemAlloc_v2(address, size),
+        "stream-ordered": lambda: driver.cuMemAllocAsync(address, size, None),
+        "pool": lambda: driver.cuMemAllocFromPoolAsync(address, size, None, None),
+        "virtual": lambda: driver.cuMemCreate(address, size, (c_int * 8)(1, 0, 1), c_uint64()),
+        "context": make_context,
+        "module": lambda: driver.cuModuleLoadData(address, b""),
+        "launch": lambda: launch(c_uint64(1)),
+    }[way]()
+
+
+def free_gib():
+    driver.cuMemGetInfo_v2(byref(free := c_size_t()), byref(c_size_t()))
+    return free.value >> 30
+
+
+def grows(way, *gibs):
+    print(free_gib(), *(take(way, gib) for gib in gibs))
+
+
+def trains(gpu):
+    """Takes as many GiB as each line of its input says, and prints the driver's answer."""
+    import freeride
+
+    take("plain", 1)
+    while True:
+        freeride.step()
+        with freeride.bubble(gpu):
+            has_line = select.select([sys.stdin], [], [], 0.03)[0]
+        if has_line:
+            if not (line := sys.stdin.readline()):
+                return
+            print(take("plain", line), flush=True)
+
+
+globals()[sys.argv[1]](*sys.argv[2:])
+sys.stdout.flush()
+os._exit(0)

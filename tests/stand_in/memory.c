@@ -1,0 +1,52 @@
+/* Part of driver.c. Device memory is addresses that nothing lies behind. Processes share the GPU's 80 GiB through the
+ * folder STAND_IN_MEMORY, where each keeps its figure in a file that it locks for as long as it lives. */
+#define TOTAL_BYTES (80ul << 30)
+
+static uint64_t own_bytes, sizes[4096], next_address = 1, last_handle;
+
+static uint64_t used_bytes(void) {
+    const char *path = getenv("STAND_IN_MEMORY");
+    DIR *folder = path ? opendir(path) : NULL;
+    uint64_t sum = 0, bytes;
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        int file = openat(dirfd(folder), entry->d_name, O_RDONLY);
+        if (flock(file, LOCK_SH | LOCK_NB) && pread(file, &bytes, 8, 0) == 8) sum += bytes;
+        close(file);
+    }
+    if (folder) closedir(folder);
+    return sum;
+}
+
+static int take(int64_t bytes) {
+    static int file = -1;
+    if (!getenv("STAND_IN_MEMORY")) return 0;
+    if (bytes > 0 && used_bytes() + bytes > TOTAL_BYTES) return OUT_OF_MEMORY;
+    if (file < 0) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/%d", getenv("STAND_IN_MEMORY"), getpid());
+        flock(file = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600), LOCK_EX);
+    }
+    own_bytes += bytes;
+    return pwrite(file, &own_bytes, 8, 0) != 8;
+}
+
+/* STAND_IN_HUNGRY names the one kind of call, beside allocations, that takes memory: 20 GiB. */
+static int take_for(const char *kind) { return strcmp(getenv("STAND_IN_HUNGRY") ?: "", kind) ? 0 : take(20l << 30); }
+
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
+    if (take(bytes)) return OUT_OF_MEMORY;
+    sizes[(*address = last_handle = next_address++) % 4096] = bytes;
+    return 0;
+}
+int cuMemAllocAsync(uint64_t *address, size_t bytes, void *handle) { return cuMemAlloc_v2(address, bytes); }
+int cuMemAllocFromPoolAsync(uint64_t *address, size_t bytes) { return cuMemAlloc_v2(address, bytes); }
+int cuMemCreate(uint64_t *handle, size_t bytes, void *kind, uint64_t flags) { return cuMemAlloc_v2(handle, bytes); }
+int cuMemFree_v2(uint64_t address) { return take(-sizes[address % 4096]); }
+int cuMemFreeAsync(uint64_t address, void *handle) { return cuMemFree_v2(address); }
+int cuMemRelease(uint64_t handle) { return 0; }
+int cuMemMap() { return 0; }
+int cuMemUnmap() { return 0; }
+int cuMemRetainAllocationHandle(uint64_t *handle, void *address) { return *handle = last_handle, 0; }
+int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    return *free_bytes = (*total_bytes = TOTAL_BYTES) - used_bytes(), 0;
+}
