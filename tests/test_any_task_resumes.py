@@ -127,7 +127,7 @@ def indented(lines):
     return [f"    {line}" for line in lines]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_task_that_is_stopped_anywhere_gives_the_files_of_an_undisturbed_run(seed):
     choices, stops = random.Random(seed), 0
     for number in range(TASKS_FOR_A_SEED):

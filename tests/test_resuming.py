@@ -128,6 +128,43 @@ def test_a_loop_that_a_resume_cannot_pass_over_is_run_again(loop):
     points_after_stopping_at("second 3")
 
 
+@pytest.mark.parametrize("point", ["step 0 3", "end 0", "step 1 2", "step 1 3", "end 1"])
+@pytest.mark.parametrize("outer", ["range(2)", "ctx.steps(range(2))"])
+def test_a_variable_that_the_last_step_sets_is_there_after_the_loop(outer, point):
+    define(f"""
+        ctx.state()
+        for epoch in {outer}:
+            loss = None
+            for row in ctx.steps(range(4)):
+                loss = epoch + row
+                at("step", epoch, row)
+            at("end", epoch)
+            save(epoch, loss)
+    """)
+    points_after_stopping_at(point)
+
+
+def test_an_iterable_that_keeps_its_place_is_asked_again_for_what_it_left_undone():
+    """The image tasks try a broken file again in this way, and fail after their loop if it still is."""
+    define("""
+        class Remaining:
+            done, broken = (), ()
+            def state_dict(self): return {"done": self.done}
+            def load_state_dict(self, state): self.done = state["done"]
+            def __iter__(self):
+                self.broken = ("b",)
+                for name in sorted({"a", "c"} - set(self.done)):
+                    self.done += (name,)
+                    yield name
+        ctx.state(remaining=(remaining := Remaining()))
+        for name in ctx.steps(remaining):
+            pass
+        at("end")
+        save("broken", remaining.broken)
+    """)
+    points_after_stopping_at("end")
+
+
 def test_a_loop_before_any_state_is_named_is_run_again():
     define("""
         total = sum(ctx.steps(range(10)))
@@ -155,16 +192,17 @@ def test_two_coroutines_that_take_steps_are_not_taken_for_nested_loops():
 def test_run_resume_starts_a_task_again_that_has_dropped_its_checkpoint():
     define("""
         ctx.output("out/lines")
-        for row in ctx.steps(range(3)):
-            last = row
+        rows = []
+        for row in ctx.steps(range(5)):
+            rows.append(row)
         at("end")
-        save("last", last)
+        save("last", rows[-1])
     """)
     task_id = Client().submit(TASK, retries=0)
     Path("SIGTERM at end").touch()
     assert cli("run", "--device=cpu", "--resume", task_id).returncode == 1
     again = cli("run", "--device=cpu", "--resume", task_id)
-    assert (again.returncode, "cannot resume" in again.stderr, files_in("out")["last"]) == (0, True, b"2")
+    assert (again.returncode, "cannot resume" in again.stderr, files_in("out")["last"]) == (0, True, b"4")
 
 
 def test_variables_that_name_a_part_of_the_state_see_it_restored():
@@ -205,10 +243,10 @@ def test_an_iterable_that_changes_the_state_as_it_ends_is_saved_after_that():
         for epoch in range(2):
             for row in ctx.steps(rows):
                 passes.append(row)
-            at("end", epoch)
-        save("passes", passes)
+                at("step", epoch, row)
+            save(epoch, rows.place)
     """)
-    points_after_stopping_at("end 0")
+    points_after_stopping_at("step 1 1")
 
 
 def test_a_list_in_the_state_is_passed_over_like_any_other():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from freeride.errors import FreeRideError
-from freeride.worker import cuda, state
+from freeride.worker import cuda, loop_source, state
 from freeride.worker.checkpoint_format import Ending, SavedLoop
 from freeride.worker.checkpoints import CannotResume, Checkpoints
 from freeride.worker.loops import Steps, length_of
@@ -74,7 +74,10 @@ class Context:
         self._end_step()
         self._total = self._steps + length if length and self._steps + length < 2**63 else None
         self._settle()
-        return Steps(self, items, length)
+        caller, variable = sys._getframe(1), None
+        if self._can_resume:
+            variable = loop_source.variable_read_afterwards(caller.f_code.co_filename, caller.f_lineno)
+        return Steps(self, items, length, variable)
 
     def _open_loop(self, runner: object) -> OpenLoop:
         if self._must_leave and (self._signals.is_leaving or not self._progress.open_loops):
@@ -115,7 +118,7 @@ class Context:
             with self._signals.held_back():
                 self._saver.take_a_snapshot(loop)
                 self._saver.note(loop.route_through("open"))
-        if not self._progress.can_be_saved_in_a_loop and self._saver.is_active:
+        if not self._progress.can_be_saved_in_a_loop and self._saver.is_active and loop.done != loop.length:
             self._warn_that_it_cannot_be_saved()
         if self._must_leave:
             self._save_and_leave(loop)
@@ -142,7 +145,9 @@ class Context:
             self._settle()
             self._has_skipped_a_loop |= self._has_only_skipped_steps and loop.saved is not None
         elif not can_be_passed_over or self._signals.may_have_cut_the_task_short:
-            loop.route = None
+            self._progress.lose_the_route(loop, "a loop was left early, and not by a plain `break`")
+        if loop.done:
+            self._progress.note_the_last_step(loop)
         self._pacer.outside_steps()
         with self._signals.held_back():
             is_outermost = len(self._progress.open_loops) == 1
@@ -151,7 +156,8 @@ class Context:
                 self._saver.take_a_snapshot(loop)
             route = self._progress.close(loop, ending if self._checkpoints.is_wanted else "run again")
             if self._saver.is_active:
-                self._saver.note(route)
+                # An iterable that keeps its own place may have left items undone, for a resume to try again.
+                self._saver.note(None if loop.keeps_its_place else route)
         if self._must_leave:
             self._saver.commit_the_last_snapshot()
             if ending == "exhausted" and not self._can_be_saved_later:
@@ -170,13 +176,11 @@ class Context:
         if self._has_warned:
             return
         self._has_warned = True
-        cause = (
-            "two ctx.steps() loops have run side by side"
-            if self._progress.loops_overlapped
-            else "an earlier loop was not left by a plain `break`, or the states at the loops' ends take too much room"
+        print(
+            f"freeride: the task cannot be saved from here on, because {self._progress.obstacle}; "
+            "an outer loop over ctx.steps() would be saved after each of its items",
+            file=sys.stderr,
         )
-        advice = "An outer loop over ctx.steps() is saved after each of its items"
-        print(f"freeride: the task cannot be saved from here on, because {cause}. {advice}.", file=sys.stderr)
 
     def _on_stop(self) -> None:
         """The task leaves after its present step if that lets it be saved, or else at once."""
@@ -195,11 +199,9 @@ class Context:
             return False
         if isinstance(error, UnboundLocalError):
             return True
-        # Any of these may also be a plain mistake, for which the task's only checkpoint is not given up.
-        has_worked_before = self._checkpoints.is_resuming
-        has_an_earlier_checkpoint = len(self._checkpoints.header.checkpoints) > 1
+        # Any of these may also be a plain mistake, for which a checkpoint in the middle of a loop is not given up.
         is_about_a_value = isinstance(error, ArithmeticError | AttributeError | LookupError | TypeError | ValueError)
-        return is_about_a_value and (has_worked_before or has_an_earlier_checkpoint)
+        return is_about_a_value and self._checkpoints.header.checkpoints[0].skips_a_whole_loop
 
     def _begin_step(self) -> None:
         # The item has been fetched by now, so a loader's work overlaps the GPU's work on the last step.

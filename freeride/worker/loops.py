@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import msgspec
 
 from freeride.errors import FreeRideError
-from freeride.worker import early_exits
+from freeride.worker import loop_source
 from freeride.worker.checkpoint_format import SavedLoop
 from freeride.worker.checkpoints import CannotResume
 from freeride.worker.progress import OpenLoop
@@ -57,8 +57,14 @@ def _present_runner() -> object:
 
 
 class Steps(Generic[Item]):
-    def __init__(self, context: "Context", items: Iterable[Item] | AsyncIterable[Item], length: int | None) -> None:
-        self._given = context, items, length
+    def __init__(
+        self,
+        context: "Context",
+        items: Iterable[Item] | AsyncIterable[Item],
+        length: int | None,
+        variable_read_afterwards: str | None,
+    ) -> None:
+        self._given = context, items, length, variable_read_afterwards
 
     def __iter__(self) -> Iterator[Item]:
         if not isinstance(items := self._given[1], Iterable):
@@ -74,8 +80,11 @@ class Loop(Generic[Item]):
 
     _place: OpenLoop
 
-    def __init__(self, context: "Context", items: Any, length: int | None) -> None:
+    def __init__(
+        self, context: "Context", items: Any, length: int | None, variable_read_afterwards: str | None
+    ) -> None:
         self._context = context
+        self._variable_read_afterwards = variable_read_afterwards
         self._items = items
         self._length = length
         self._source: Any = None
@@ -133,6 +142,8 @@ class Loop(Generic[Item]):
         place = self._place = self._context._open_loop(_present_runner())
         self._has_begun = self._is_open = True
         is_in_the_state = place.originals is not None and self._items in place.originals
+        place.keeps_its_place = is_in_the_state and hasattr(self._items, "load_state_dict")
+        place.variable_read_afterwards = self._variable_read_afterwards
         if not is_in_the_state:
             place.length = self._length
             if place.route and self._context._can_resume and isinstance(self._items, _CHECKED_KINDS):
@@ -149,7 +160,7 @@ class Loop(Generic[Item]):
         # The steps may have added to it, so it is restored before it is read.
         self._is_in_the_state = True
         self._context._restore(place, saved)
-        if saved.ending == "open" and not hasattr(self._items, "load_state_dict"):
+        if saved.ending == "open" and not place.keeps_its_place:
             return saved
         self._arrive(saved)  # it keeps its own place, or has ended
         return None
@@ -192,7 +203,7 @@ class Loop(Generic[Item]):
             self._place.has_item_out
             and self._context._can_resume
             and leaving_frame is not None
-            and early_exits.leads_to_the_next_line(leaving_frame)
+            and loop_source.exit_leads_to_the_next_line(leaving_frame)
         )
         with contextlib.suppress(SystemExit):  # nothing can be raised from here; the next step raises it again
             self._context._close_loop(self._place, "left early", can_be_passed_over=can_be_passed_over)

@@ -43,6 +43,8 @@ class OpenLoop:
     saved: SavedLoop | None  # as a resume found it
     originals: Originals | None = None
     length: int | None = None
+    keeps_its_place: bool = False
+    variable_read_afterwards: str | None = None  # then a resume must take at least its last step
     done: int = 0
     items_checksum: int | None = None  # of those that are done; None if they are not checked
     next_checksum: int | None = None  # with the present item
@@ -69,7 +71,7 @@ class Progress:
     def __init__(self, ahead: list[SavedLoop]) -> None:
         self.ahead = deque(ahead)  # the loops that a resume has yet to meet
         self.open_loops: list[OpenLoop] = []
-        self.loops_overlapped = False
+        self.obstacle = "the state at a loop's end could not be kept"  # why the last route was lost
         self._route: Route | None = Route()  # to the end of the last outermost loop
 
     @property
@@ -104,6 +106,17 @@ class Progress:
         loop.items_checksum = loop.next_checksum
         loop.has_item_out = loop.item_has_inner_loops = False
         loop.snapshot = loop.inner_route = None
+        if loop.done == loop.length:
+            self.note_the_last_step(loop)
+
+    def note_the_last_step(self, loop: OpenLoop) -> None:
+        if loop.variable_read_afterwards:
+            self.lose_the_route(loop, f"`{loop.variable_read_afterwards}` is set in a loop's steps, and read after it")
+
+    def lose_the_route(self, loop: OpenLoop, cause: str) -> None:
+        if loop.route:
+            self.obstacle = cause
+        loop.route = loop.inner_route = None
 
     def close(self, loop: OpenLoop, ending: Ending) -> Route | None:
         """Returns the route to its end."""
@@ -120,6 +133,5 @@ class Progress:
 
     def _overlap(self, first: OpenLoop) -> None:
         """Loops that advance side by side, as in zip() or in two coroutines, have no one place to go back to."""
-        self.loops_overlapped = True
         for loop in self.open_loops[self.open_loops.index(first) :]:
-            loop.route = loop.inner_route = None
+            self.lose_the_route(loop, "two loops have advanced side by side")
