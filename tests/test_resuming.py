@@ -305,6 +305,23 @@ def test_a_tasks_own_handler_runs_and_does_not_make_it_done(handler, is_saved):
     assert (points.count("handler"), points.count("1")) == (2, 1 if is_saved else 2)
 
 
+def test_a_signal_at_the_top_of_a_resume_ends_it_before_a_flag_can_change_its_path():
+    define("""
+        stop = []
+        signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
+        at("top")
+        lines = ctx.output("out/lines")
+        for epoch in ctx.steps(range(3)):
+            if stop:
+                break
+            for row in ctx.steps(range(3)):
+                at(epoch, row)
+        for row in ctx.steps([]):
+            pass
+    """)
+    assert points_after_stopping_at("1 1", "top")[:2] == ["top", "1 2"]
+
+
 def test_a_task_that_swallows_the_exit_is_not_done():
     define("""
         lines = ctx.output("out/lines", whole=True)

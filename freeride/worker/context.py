@@ -184,7 +184,7 @@ class Context:
 
     def _on_stop(self) -> None:
         """The task leaves after its present step if that lets it be saved, or else at once."""
-        if not (self._can_resume and self._checkpoints.is_wanted):
+        if not (self._can_resume and (self._checkpoints.is_wanted or self._checkpoints.is_resuming)):
             self._signals.tell_the_task()  # it may keep a checkpoint of its own
             return
         self._must_leave = True
