@@ -64,17 +64,27 @@ class Unchanged:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._fingerprint: tuple[int, str] | None = None
+        self._sampled: tuple[int, str] | None = None  # all that the first release stored
+        self._sha256: str | None = None
         if path.is_file():
             with path.open("rb") as file:
+                self._sha256 = hashlib.file_digest(file, "sha256").hexdigest()
                 size_bytes, digest = path.stat().st_size, hashlib.sha256()
                 for part in range(_SAMPLES):
                     file.seek(size_bytes * part // _SAMPLES)
                     digest.update(file.read(_SAMPLE_BYTES))
-            self._fingerprint = size_bytes, digest.hexdigest()
+            self._sampled = size_bytes, digest.hexdigest()
+
+    def description(self) -> str:
+        return repr(self.state_dict())
+
+    def is_described_by(self, description: str) -> bool:
+        return description in (self.description(), repr({"fingerprint": self._sampled}))
 
     def state_dict(self) -> dict[str, object]:
-        return {"fingerprint": self._fingerprint}
+        return {"sha256": self._sha256}
 
     def load_state_dict(self, state: dict[str, object]) -> None:
-        require(state == self.state_dict(), f"{self._path} has changed since the checkpoint: submit the task anew")
+        require(
+            self.is_described_by(repr(state)), f"{self._path} has changed since the checkpoint: submit the task anew"
+        )

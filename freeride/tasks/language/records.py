@@ -53,9 +53,10 @@ def _share(ctx: freeride.Context, path: Path, unchanged: checks.Unchanged) -> sl
     if ctx.shard[1] == 1:
         return _ALL
     checks.require(path.is_file(), f"{path} cannot be sharded, since it can be read only once: give a regular file")
-    fingerprint = repr(unchanged.state_dict())
-    first, line_count = shares.as_first_seen(lambda: [fingerprint, sum(1 for _ in _numbered_lines(path))])
-    checks.require(first == fingerprint, f"{path} has changed since the first shard began: submit the task anew")
+    first, line_count = shares.as_first_seen(lambda: [unchanged.description(), sum(1 for _ in _numbered_lines(path))])
+    checks.require(
+        unchanged.is_described_by(first), f"{path} has changed since the first shard began: submit the task anew"
+    )
     return shares.of(ctx, line_count)
 
 
