@@ -161,6 +161,7 @@ def turned(orientation):
 def test_the_gpus_turning_is_pillows(orientation):
     save(noise("RGB", 70, 64), "turned.jpg", exif=turned(orientation))
     jpeg, expected = nvjpeg.read_if_plain(Path("in/turned.jpg")), images.load(Path("in/turned.jpg"))
+    np.testing.assert_array_equal(expected, ImageOps.exif_transpose(Image.open("in/turned.jpg")))
     assert jpeg.size == expected.size
     np.testing.assert_array_equal(nvjpeg.upright(pixels_of("in/turned.jpg"), jpeg.orientation), expected)
 

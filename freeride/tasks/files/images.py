@@ -20,7 +20,18 @@ if TYPE_CHECKING:
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"}
 MAX_PIXELS = 2**27
 MAX_FILE_BYTES = 2**30
+MAX_METADATA_BYTES = 2**27
 MOST_THREADS = 16
+_ORIENTATION_TAG = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 Loaded = TypeVar("Loaded")
 
@@ -52,23 +63,67 @@ def require_images(folder: Path) -> list[Path]:
 
 def load(path: Path) -> "Image":
     """Upright, with 8 bits a channel, as L, LA, RGB or RGBA."""
-    from PIL import Image, ImageOps
+    from PIL import Image, JpegImagePlugin, PngImagePlugin
 
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError("not a regular file of at most 1 GiB")
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = MAX_METADATA_BYTES
+    # The resolution is not needed, and Pillow takes a photo with an odd one for no JPEG at all.
+    JpegImagePlugin.JpegImageFile._read_dpi_from_exif = lambda self: None  # type: ignore[method-assign]
     with path.open("rb") as file:
-        image: Image.Image = Image.open(file, formats=("JPEG", "PNG", "WEBP"))
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
-        image.load()
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit grey
-        return Image.fromarray(((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8))
-    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
-    if image.mode == "CMYK":
+        opened = Image.open(file, formats=("JPEG", "PNG", "WEBP"))
+        if opened.width * opened.height > MAX_PIXELS:
+            raise ValueError(f"{opened.width} x {opened.height} is over the limit of {MAX_PIXELS:,} pixels")
+        stored_mode = opened.tile[0][3] if opened.format == "PNG" else None  # loading forgets it
+        opened.load()
+    # Pillow's exif_transpose also writes the other tags again, and fails on one of an unusual type.
+    turn = _TURNS.get(orientation(opened))
+    for name in ("exif", "xmp"):  # or a copy could be turned a second time
+        opened.info.pop(name, None)
+    image = _with_eight_bits(opened, stored_mode, path)
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def orientation(image: "Image") -> int:
+    """EXIF's number, of whatever type. Where that cannot be read it is 1, upright, as in a viewer."""
+    try:
+        value = image.getexif().get(_ORIENTATION_TAG, 1)
+        return value[0] if isinstance(value, bytes) else int(value)
+    except Exception:
+        return 1
+
+
+def _with_eight_bits(image: "Image", stored_mode: object, path: Path) -> "Image":
+    """A PNG's colour key is at the file's own depth, and Pillow would compare it with samples of 8 bits."""
+    from PIL import Image
+
+    key = image.info.get("transparency")
+    if image.mode.startswith("I") or (stored_mode == "RGB;16B" and key):
+        samples = np.atleast_3d(np.asarray(image)).astype(np.uint32)
+        if image.mode == "RGB":
+            samples = samples << 8 | _low_bytes(path)
+        profile, pixels = image.info.get("icc_profile"), ((samples + 128) // 257).astype(np.uint8)
+        image = Image.fromarray(pixels if image.mode == "RGB" else pixels[..., 0])
+        image.info["icc_profile"] = profile
+        if key is not None:
+            image.putalpha(Image.fromarray((samples != key).any(axis=2)))
+    elif key is not None and stored_mode in ("L;2", "L;4"):
+        image.info["transparency"] = key * (85 if stored_mode == "L;2" else 17)
+    elif image.mode == "CMYK":
         image.info.pop("icc_profile", None)
+    mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
     return image if image.mode == mode else image.convert(mode)
+
+
+def _low_bytes(path: Path) -> Any:
+    """Of 16-bit colour Pillow keeps the high bytes, so it is told that the bytes lie the other way round."""
+    from PIL import Image
+
+    with Image.open(path) as image:
+        tiles: Any = [(*tile[:3], "RGB;16L") for tile in image.tile]
+        image.tile = tiles
+        return np.asarray(image)
 
 
 def without_alpha(image: "Image") -> "Image":

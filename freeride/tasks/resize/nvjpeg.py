@@ -17,7 +17,6 @@ MOST_PIXELS = 2**25
 LEAST_SIDE = 64
 _THREADS = 8
 _KEPT_BYTES = 2**30
-_ORIENTATION_TAG = 0x0112
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _PROFILE_PART_BYTES = 65519
 _INTERLEAVED_RGB, _SAMPLING_420 = 5, 2
@@ -39,7 +38,7 @@ def read_if_plain(path: Path) -> Jpeg | None:
         return None
     try:
         header = JpegImagePlugin.JpegImageFile(io.BytesIO(data := path.read_bytes()))
-        orientation = header.getexif().get(_ORIENTATION_TAG, 1)
+        orientation = images.orientation(header)
     except Exception:
         return None  # Pillow names what is wrong with it, if anything is
     is_ycbcr = header.mode == "RGB" and header.info.get("adobe_transform", 1) == 1 and header.layer[0][0] != ord("R")
