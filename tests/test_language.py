@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -134,3 +135,136 @@ def test_an_unmodified_fine_tuning_script_runs_in_bubbles(client, tiny_model):
     assert status["state"] == "done", client.logs(task_id)
     assert "step 3 loss" in client.logs(task_id)
     assert Path("tuned/model.safetensors").exists()
+
+
+WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "far", "home"]
+TEXTS = ["the cat sat on a mat", "dog", "a dog ran far", "the cat ran", "home", "far far far far home a"]
+
+
+def save_tokenizer(path, **special_tokens):
+    """As Llama's: a word's token holds the space before it, which decoding drops at the start of a text."""
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in WORDS)]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({token: n for n, token in enumerate(tokens)}, "<unk>"))
+    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special_tokens)
+    tokenizer.save_pretrained(path)
+    return tokenizer
+
+
+def save_model(path, kind, **settings):
+    torch.manual_seed(1)
+    shape = {"vocab_size": 14, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = kind(kind.config_class(**shape, intermediate_size=32, initializer_range=0.5, **settings)).eval()
+    model.save_pretrained(path)
+    return model
+
+
+BART = {"decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("kind", "special_tokens", "settings"),
+    [
+        ("LlamaForCausalLM", {"eos_token": "</s>"}, {}),
+        ("LlamaForCausalLM", {}, {}),
+        ("LlamaForCausalLM", {"eos_token": "</s>", "pad_token": "[not in the model]"}, {}),
+        ("LlamaForCausalLM", {"eos_token": "</s>", "pad_token": "▁cat"}, {"repetition_penalty": 5.0}),
+        ("LlamaForCausalLM", {"eos_token": "</s>"}, {"no_repeat_ngram_size": 2, "min_length": 6}),
+        ("BartForCausalLM", {"eos_token": "</s>"}, {}),
+        ("BartForConditionalGeneration", {}, {}),
+    ],
+)
+def test_each_text_is_what_transformers_gives_for_its_prompt_alone(kind, special_tokens, settings):
+    tokenizer = save_tokenizer("model", **special_tokens)
+    model = save_model("model", getattr(transformers, kind), **(BART if "Bart" in kind else {}))
+    model.generation_config.update(eos_token_id=[2, 9], **settings)
+    model.generation_config.save_pretrained("model")
+    write_lines("prompt", TEXTS)
+    run_alone("generate", "in.jsonl", "--model", "model", "--out", "out.jsonl", "--max-new-tokens", "8")
+    expected = []
+    for prompt in TEXTS:
+        given = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+        whole = tokenizer.decode(model.generate(**given, max_new_tokens=8)[0], skip_special_tokens=True)
+        start = (
+            "" if model.config.is_encoder_decoder else tokenizer.decode(given.input_ids[0], skip_special_tokens=True)
+        )
+        expected.append(whole.removeprefix(start))
+    assert [line["text"] for line in read_lines()] == expected
+    assert model.config.is_encoder_decoder or any(text.startswith(" ") for text in expected)
+
+
+def embeddings(model, *options, texts=TEXTS):
+    write_lines("text", texts)
+    run_alone("embed", "in.jsonl", "--model", model, "--out", "out.jsonl", *options)
+    return np.array([line["embedding"] for line in read_lines()])
+
+
+@pytest.fixture
+def roberta():
+    """It has room for 16 tokens, since its positions start at 2, and its tokenizer does not say so."""
+    save_tokenizer("roberta", pad_token="<pad>")
+    return save_model("roberta", transformers.RobertaModel, max_position_embeddings=18)
+
+
+def sentence_model(pooling, *later_modules, **options):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    later = [getattr(modules, name)(*arguments) for name, *arguments in later_modules]
+    model = SentenceTransformer(
+        modules=[modules.Transformer("roberta"), modules.Pooling(32, pooling), *later], **options
+    )
+    model.save("sentences", create_model_card=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("pooling", "later_modules", "options"),
+    [
+        ("mean", [("Dense", 32, 8)], {}),
+        (("max", "cls"), [("Normalize",), ("Dense", 64, 8)], {}),
+        ("weightedmean", [], {"prompts": {"query": "the dog "}, "default_prompt_name": "query", "truncate_dim": 8}),
+    ],
+)
+def test_a_sentence_transformers_model_gives_what_that_library_gives(roberta, pooling, later_modules, options):
+    model = sentence_model(pooling, *later_modules, **options)
+    expected = [model.encode(text, normalize_embeddings=True) for text in TEXTS]
+    np.testing.assert_allclose(embeddings("sentences"), expected, atol=1e-5)
+    assert len(expected[0]) == 8
+
+
+def test_the_options_overrule_a_sentence_transformers_models_own_settings(roberta):
+    sentence_model("mean", ("Normalize",))
+    options = "--pooling", "last", "--no-normalize"
+    np.testing.assert_allclose(embeddings("sentences", *options), embeddings("roberta", *options), atol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["roberta", "sentences"])
+def test_a_long_text_is_cut_to_the_positions_that_the_model_has(roberta, model):
+    if model == "sentences":
+        sentence_model("mean")
+    fitting, long = embeddings(model, texts=[" ".join((WORDS * 9)[:count]) for count in (16, 90)])
+    np.testing.assert_allclose(long, fitting, atol=1e-5)
+    assert [line.get("truncated") for line in read_lines()] == [None, True]
+
+
+def test_code_in_a_sentence_transformers_folder_is_not_run(roberta):
+    sentence_model("mean")
+    Path("sentences/own.py").write_text("open('ran', 'w').close()\nclass Pooling: ...\n")
+    listed = json.loads(Path("sentences/modules.json").read_text())
+    listed[1]["type"] = "own.Pooling"
+    Path("sentences/modules.json").write_text(json.dumps(listed))
+    with pytest.raises(FreeRideError, match="cannot load the model"):
+        embeddings("sentences")
+    assert not Path("ran").exists()
+
+
+def test_a_sentence_transformers_model_with_no_transformer():
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    model = SentenceTransformer(modules=[StaticEmbedding(save_tokenizer("words"), embedding_dim=8)])
+    model.save("static", create_model_card=False)
+    np.testing.assert_allclose(embeddings("static", "--no-normalize"), model.encode(TEXTS), atol=1e-5)
+    with pytest.raises(FreeRideError, match="leave out --pooling"):
+        embeddings("static", "--pooling", "first")

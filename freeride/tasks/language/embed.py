@@ -1,10 +1,8 @@
 """The `embed` task."""
 
-import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import freeride
 from freeride.tasks.language import records
@@ -30,48 +28,34 @@ def embed(
 ) -> None:
     """Embeds each {"id", "text"} line, and writes {"id", "embedding"} or {"id", "error"}. A step is one batch.
 
-    A text beyond the model's length is cut, and its line says "truncated". --pooling follows the model's
-    sentence-transformers settings, or else is the mean.
+    A text beyond the model's length is cut, and its line says "truncated". A sentence-transformers model runs with
+    all of its own layers and settings. For any other, --pooling is the mean by default.
 
     Example: freeride submit embed texts.jsonl --model sentence-transformers/all-MiniLM-L6-v2 --out vectors.jsonl
     """
     import torch
-    import transformers
 
-    from freeride.tasks.language import models
+    from freeride.tasks.language import encoders, models
 
     with models.loading(model):
-        tokenizer, network = models.load(model, transformers.AutoModel, ctx.device)
-    network = network.get_encoder() if network.config.is_encoder_decoder else network
-    published = _settings(model, "1_Pooling/config.json")
-    if pooling is None and published.get("pooling_mode_cls_token"):
-        pooling = "first"
-    elif pooling is None and published.get("pooling_mode_lasttoken"):
-        pooling = "last"
-    trained_length = _settings(model, "sentence_bert_config.json").get("max_seq_length") or tokenizer.model_max_length
-    longest = min(trained_length, models.context_length(network))
+        encoder = encoders.load(model, pooling, ctx.device)
     with ctx.setup():
-        network.to(ctx.device)
+        encoder.network.to(ctx.device)
     cut: set[int] = set()
 
     def plan(window: list[Record]) -> Iterator[list[Record]]:
         cut.clear()
-        for record, tokens in zip(window, tokenizer([record.text for record in window]).input_ids, strict=True):
+        for record, tokens in zip(window, encoder.tokenize([record.text for record in window]), strict=True):
             record.tokens = tokens
-            if len(tokens) > longest:
-                record.tokens = tokenizer(record.text, truncation=True, max_length=longest).input_ids
+            if len(tokens) > encoder.most_tokens:
+                (record.tokens,) = encoder.tokenize([record.text], truncation=True, max_length=encoder.most_tokens)
                 cut.add(id(record))
             elif not tokens:
                 record.fail("the text has no tokens")
         return records.batches(window, batch, batch_tokens, 0)
 
     def run(rows: list[Record]) -> None:
-        given = models.padded(tokenizer, rows, "right", ctx.device)
-        states, lengths = network(**given).last_hidden_state.float(), given.attention_mask.sum(1)
-        if pooling in ("first", "last"):
-            vectors = states[torch.arange(len(rows)), (lengths - 1) * (pooling == "last")]
-        else:
-            vectors = (states * given.attention_mask[..., None]).sum(1) / lengths[:, None]
+        vectors = encoder.encode(rows)
         vectors = torch.nn.functional.normalize(vectors) if normalize else vectors
         rounded = vectors.cpu().double().round(decimals=8)  # float32's digits, and no more
         for record, vector, is_finite in zip(rows, rounded.tolist(), rounded.isfinite().all(1).tolist(), strict=True):
@@ -80,11 +64,3 @@ def embed(
                 record.fail("the model gave numbers that are not finite")
 
     records.process(ctx, texts, "text", out, plan, run)
-
-
-def _settings(model: str, file_name: str) -> dict[str, Any]:
-    from transformers.utils import cached_file
-
-    with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads(Path(cached_file(model, file_name) or "").read_text()))
-    return {}

@@ -55,6 +55,9 @@ def generate(
     checks.require(room > 0, f"--max-new-tokens must be below the model's context, {models.context_length(network)}")
     sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     can_split = not two_part and models.has_plain_cache(network)
+    may_pad = models.is_blind_to_padding(network)
+    end_ids = network.generation_config.eos_token_id
+    ends = set(end_ids) if isinstance(end_ids, list) else {end_ids}
     torch.manual_seed(seed + ctx.shard[0])
     most_tokens = batch_tokens or models.tokens_that_fit_the_cache(network)
     with ctx.setup():
@@ -69,18 +72,31 @@ def generate(
             record.tokens = tokens
             if not 0 < len(record.tokens) <= room:
                 record.fail(f"the prompt has {len(record.tokens):,} tokens, and there is room for 1 to {room:,}")
-        return records.batches(window, batch, most_tokens, max_new_tokens)
+        return records.batches(window, batch, most_tokens, max_new_tokens, may_pad=may_pad)
 
     def run(rows: list[Record]) -> None:
-        given = models.padded(tokenizer, rows, "right" if two_part else "left", ctx.device)
+        given = models.padded(rows, "right" if two_part else "left", ctx.device)
         # Prompts go in a few columns at a time, so that no kernel is long.
         columns = max(1, PREFILL_TOKENS // len(rows))
         in_pieces = {"prefill_chunk_size": columns} if can_split and columns < given.input_ids.shape[1] else {}
-        made = network.generate(
-            **given, **in_pieces, max_new_tokens=max_new_tokens, pad_token_id=tokenizer.pad_token_id, **sampling
-        )
-        new_tokens = made[:, 0 if two_part else given.input_ids.shape[1] :].tolist()
-        for record, text in zip(rows, tokenizer.batch_decode(new_tokens, skip_special_tokens=True), strict=True):
-            record.result = {"text": text}
+        made = network.generate(**given, **in_pieces, max_new_tokens=max_new_tokens, pad_token_id=0, **sampling)
+        start = 1 if two_part else given.input_ids.shape[1]  # a decoder begins with one token of its own
+        for record, tokens in zip(rows, made.tolist(), strict=True):
+            new_tokens = _until_the_end(tokens[start:], ends)
+            if two_part:
+                record.result = {"text": tokenizer.decode(tokens[:start] + new_tokens, skip_special_tokens=True)}
+            else:
+                record.result = {"text": _continuation(tokenizer, record.tokens, new_tokens)}
 
     records.process(ctx, prompts, "prompt", out, plan, run)
+
+
+def _until_the_end(tokens: list[int], ends: set[int]) -> list[int]:
+    """A row that ends before the others is filled up with padding."""
+    return next((tokens[: place + 1] for place, token in enumerate(tokens) if token in ends), tokens)
+
+
+def _continuation(tokenizer: Any, prompt: list[int], new_tokens: list[int]) -> str:
+    """It is decoded behind its prompt, since some tokenizers drop the space at the start of a text."""
+    start, whole, alone = tokenizer.batch_decode([prompt, prompt + new_tokens, new_tokens], skip_special_tokens=True)
+    return str(whole[len(start) :] if whole.startswith(start) else alone)

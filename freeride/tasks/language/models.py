@@ -1,6 +1,7 @@
 """Loads a Hugging Face model by name or from a folder. Code that comes with a model is never run."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import transformers
 from freeride import FreeRideError
 from freeride.tasks.language.records import Record
 
-_NO_LIMIT = 10**9
+NO_LIMIT = 10**9
 CACHE_BYTES = 4 * 2**30
 BATCH_TOKENS = (4096, 131072)
 
@@ -28,14 +29,23 @@ def loading(name: str) -> Iterator[None]:
 
 def load(name: str, loader: Any, device: str) -> tuple[Any, Any]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    model = loader.from_pretrained(name, dtype="auto" if device == "cuda" else torch.float32, trust_remote_code=False)
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    model = loader.from_pretrained(name, dtype=weight_type(device), trust_remote_code=False)
     return tokenizer, model.eval().requires_grad_(False)
 
 
+def weight_type(device: str) -> Any:
+    return "auto" if device == "cuda" else torch.float32
+
+
 def context_length(model: Any) -> int:
-    return int(getattr(model.config, "max_position_embeddings", None) or _NO_LIMIT)
+    config = model.config.get_text_config()
+    positions = int(getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0)
+    if positions <= 0:
+        return NO_LIMIT
+    # RoBERTa and its kin count positions from just above the padding token's number.
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    padding_index = getattr(next(tables, None), "padding_idx", None)
+    return positions if padding_index is None else positions - int(padding_index) - 1
 
 
 def tokens_that_fit_the_cache(model: Any) -> int:
@@ -62,6 +72,26 @@ def has_plain_cache(model: Any) -> bool:
     return attends and has_cache and settings.cache_implementation is None and not getattr(model, "_is_stateful", False)
 
 
-def padded(tokenizer: Any, batch: list[Record], side: str, device: str) -> Any:
-    rows = {"input_ids": [record.tokens for record in batch]}
-    return tokenizer.pad(rows, padding_side=side, return_attention_mask=True, return_tensors="pt").to(device)
+def is_blind_to_padding(model: Any) -> bool:
+    """Whether a padded prompt gets the text that it gets alone."""
+    settings = model.generation_config
+    if settings.no_repeat_ngram_size or settings.encoder_no_repeat_ngram_size:
+        return False
+    if model.config.is_encoder_decoder:
+        return True
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    return takes_positions and not settings.min_length and not getattr(model, "_is_stateful", False)
+
+
+def padded(batch: list[Record], side: str, device: Any) -> Any:
+    """Each row is filled with its own first token.
+
+    The tokenizer's padding token may be missing, or unknown to the model, and a repetition penalty would count it.
+    """
+    width, rows, masks = max(len(record.tokens) for record in batch), [], []
+    for record in batch:
+        gap = width - len(record.tokens)
+        before, after = (gap, 0) if side == "left" else (0, gap)
+        rows.append(record.tokens[:1] * before + record.tokens + record.tokens[:1] * after)
+        masks.append([0] * before + [1] * len(record.tokens) + [0] * after)
+    return transformers.BatchEncoding({"input_ids": rows, "attention_mask": masks}, tensor_type="pt").to(device)

@@ -90,14 +90,19 @@ def require_usable(path: Path, key: str) -> None:
         raise freeride.FreeRideError(f'{cause}; each line must look like {{"id": 1, "{key}": "..."}}')
 
 
-def batches(records: list[Record], most_rows: int, most_tokens: int, extra_tokens: int) -> Iterator[list[Record]]:
+def batches(
+    records: list[Record], most_rows: int, most_tokens: int, extra_tokens: int, *, may_pad: bool = True
+) -> Iterator[list[Record]]:
     """Longest first, so that too large a batch fails at once. They depend on the input alone, never on timing."""
     pending = sorted((record for record in records if record.result is None), key=lambda record: -len(record.tokens))
     start = 0
     while start < len(pending):
         rows = max(1, min(most_rows, most_tokens // (len(pending[start].tokens) + extra_tokens)))
-        yield pending[start : start + rows]
-        start += rows
+        batch = pending[start : start + rows]
+        if not may_pad:
+            batch = [record for record in batch if len(record.tokens) == len(batch[0].tokens)]
+        yield batch
+        start += len(batch)
 
 
 Plan = Callable[[list[Record]], Iterator[list[Record]]]
