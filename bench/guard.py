@@ -124,6 +124,8 @@ def main() -> None:
         for name, trainer in trainers.items():
             report[name] = _jumps(trainer, page, gpus[0], directory, options.jumps)
             common.say(f"{name}: {report[name]}")
+            trainer.process.kill()  # a refused pool may keep what it could get
+            trainer.process.wait()
     if options.json:
         common.print_json(report)
     else:

@@ -12,6 +12,7 @@ import json
 import os
 import statistics
 import subprocess
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ from freeride.errors import FreeRideError
 RANK = str(Path(__file__).resolve().parent / "trainers/rank.py")
 STAGE = 1
 END_PATIENCE_S = 10
+SETTLING_S = 1.5
 ARMS_BETWEEN_ALONE = 5
 
 
@@ -193,8 +195,10 @@ class Bench(contextlib.ExitStack):
                 self._pipelines["torch", True].order("idle", seconds=1)
             if name in self.failures:
                 task.work.close()
-            else:
-                task.work.hold()
+                continue
+            with long_wait(self._device, task.paths):  # the gate timed its launches among all the others' start-ups
+                time.sleep(SETTLING_S)
+            task.work.hold()
         common.say("everything has started")
 
     def _block(self, case: Case, pipeline: Pipeline, arm: Arm | None, iterations: int, seed: int) -> dict[str, Any]:
@@ -275,9 +279,14 @@ class Bench(contextlib.ExitStack):
 
 def _record(pipeline: Pipeline) -> None:
     pipeline.order("freeze_heap")
-    own_seconds = pipeline.time_parts(2)
-    pipeline.order("learn_the_scripts", described=pipeline.order("record"), own_seconds=own_seconds)
+    pipeline.order("learn_the_scripts", described=pipeline.order("record"))
     pipeline.order("save")
+    # With no other rank on the GPU, and with the host as far ahead of it as it is in the measured blocks.
+    asked = {"forward": SCALES["small"].forward_s, "backward": 2 * SCALES["small"].forward_s, "update": 0.0}
+    pipeline.order("prepare", iterations=2, seconds=asked, seed=None, spins=bool(pipeline.plan.gpus), forecasts=None)
+    padded_seconds = pipeline.order("replay", iterations=2, notifies=False)[STAGE]["parts_s"]
+    own_seconds = {label: max(0.0, padded_seconds[label] - asked[label]) for label in asked}
+    pipeline.order("set_own_seconds", seconds=own_seconds)
     common.say(f"recorded: {own_seconds}")
 
 

@@ -27,7 +27,7 @@ def _torch() -> Any:
     import torch
 
     torch.manual_seed(0)
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_algorithms(True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
     return torch
 
@@ -52,8 +52,16 @@ def _resnet(next_images: Callable[[], Any]) -> Steps:
 
 @program
 def resnet50() -> Steps:
-    images = _torch().randn(96, 3, 224, 224, device="cuda")
-    return _resnet(lambda: images)
+    """It alone prints each loss a step late, and so never lets the GPU run dry. The others wait for theirs."""
+    torch = _torch()
+    images = torch.randn(96, 3, 224, 224, device="cuda")
+    copies = (
+        (loss.detach().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event())
+        for loss in _resnet(lambda: images)
+    )
+    for (loss, copied), _ in itertools.pairwise(copies):
+        copied.synchronize()
+        yield loss
 
 
 @program

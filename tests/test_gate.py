@@ -55,6 +55,10 @@ def test_waits_are_spaced_by_learned_gpu_time(run_case, kernel_us, fewest, most)
     assert seen["slipped_through"] == 0
 
 
+def test_first_samples_that_were_too_long_are_soon_replaced(run_case):
+    assert run_case("slow_start") <= 9
+
+
 def test_a_long_launch_starts_only_if_it_fits_in_what_is_left_of_the_lease(run_case):
     assert run_case("long_launch_near_a_close") == {"100": 5, "1000": 5, "5000": 0}
 

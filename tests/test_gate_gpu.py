@@ -56,7 +56,10 @@ def test_gate_stops_queued_work_midway_and_changes_no_result(observed, case):
     free, gated = (run[case] for run in observed)
     assert "error" not in gated, gated["error"]
     while_shut, after_a_short_lease, later = gated["finished"]
-    assert while_shut == 0 or case.endswith("graph")  # a graph's events still read as done from its last replay
+    assert while_shut == 0 or case in (
+        "graph",
+        "conditional_graph",
+    )  # a graph's events still read as done from its last replay
     assert 0 < after_a_short_lease == later < gated["chunks"]
     assert gated["result"] == free["result"]
 

@@ -87,6 +87,15 @@ def test_a_kernel_that_runs_on_gets_the_shortest_slice_while_its_host_is_stopped
     eventually(lambda: slice_us() == SHORTEST_US, 2)
 
 
+def test_time_spent_with_the_shortest_slice_is_no_overrun(page, start):
+    task = start(1_500_000, 1000)
+    lend(page, 0.05)
+    eventually(lambda: slice_us() == SHORTEST_US, 2)
+    time.sleep(0.3)
+    lend(page, 0.01)
+    assert task.slot.overrun_ns < 200 * MS
+
+
 def test_a_wait_that_nobody_will_end_has_a_slice_that_grows_with_it(page, start):
     start(200, 50)
     open_bubble(page, 0)

@@ -64,6 +64,7 @@ class BenchRank(rank.Rank):
         self._board = Board(f"{Paths.from_environment().live}/board-{job}", len(plan.devices))
         self._steps: list[script.Step] = []
         self._seconds: dict[str, float] = {}
+        self._own_seconds = dict.fromkeys(("forward", "backward", "update"), 0.0)
         self._draws: random.Random | None = None
         self._sites: dict[str, Sites] = defaultdict(Sites)
         self._patches = Patches()
@@ -79,16 +80,18 @@ class BenchRank(rank.Rank):
             self.train(1, [])
         return [step.describe() for step in self._steps if isinstance(step, script.Post)]
 
-    def learn_the_scripts(self, described: list[Any], own_seconds: dict[str, float]) -> None:
-        """`own_seconds` are those of the real stage's model, with no padding."""
+    def learn_the_scripts(self, described: list[Any]) -> None:
         posts, counts = [step for step in self._steps if isinstance(step, script.Post)], list(map(len, described))
         script.match(posts, described)
-        self._own_seconds = own_seconds
         if self._device:
             self._real_stage = RealStage(posts, self._board, counts, on_gpu=self._on_gpu)
             self._padding = Padding(self._on_gpu, self._read_device_clock)
         else:
             self._stand_in = StandIn(self._steps, self._board, self._real_rank, counts)
+
+    def set_own_seconds(self, seconds: dict[str, float]) -> None:
+        """What the real stage's model takes with no padding."""
+        self._own_seconds = seconds
 
     def lend_to(self, directory: str) -> None:
         if self._lender:
@@ -148,6 +151,7 @@ class BenchRank(rank.Rank):
             "seconds": sum(seconds),
             "idle_s": idle_s,
             "compute_s": sum(map(sum, timed.values())),
+            "parts_s": {label: statistics.median(lengths_s) for label, lengths_s in timed.items()},
             "weights": self._digest(),
         }
 

@@ -45,6 +45,7 @@ class _HostsWait(NamedTuple):
     wait: Wait
     timeline: Timeline
     ticket: weakref.ref[Ticket]
+    key: Hashable
 
 
 class Lender:
@@ -131,21 +132,23 @@ class Lender:
             return False
         return self.has_tasks() and not timeline.link.page.fields.shares_mps
 
-    def _may_begin(self) -> Timeline | None:
-        if self._hosts_wait is not None:
-            self.end_if_abandoned()
+    def _may_begin(self, key: Hashable) -> Timeline | None:
+        """Waits may be nested, and the outermost counts. But no wait lies within itself, so that one has ended."""
+        hosts_wait = self._hosts_wait
+        if hosts_wait and (hosts_wait.key == key or hosts_wait.ticket() is None):
+            self._abandon(hosts_wait)
         return None if self._hosts_wait else self._wanted_timeline()
 
     def begin(self, ticket: Ticket, key: Hashable, expected_ns: int = 0) -> None:
         """For a wait that blocks the host."""
-        if (timeline := self._may_begin()) is None:
+        if (timeline := self._may_begin(key)) is None:
             return
         wait, queue = Wait(self._sites[key], expected_ns), self._gpu_queue()
         if queue is None or wait.is_only_timed:
-            self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket))
+            self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket), key)
             timeline.arrive(wait)
         elif not queue.is_capturing():
-            self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket))
+            self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket), key)
             queue.when_reached(partial(self._arrive, wait, timeline), spin=True)
 
     def begin_on_stream(
@@ -155,12 +158,12 @@ class Lender:
 
         With `since_post`, the wait began where the GPU came to the last thing that it was followed to.
         """
-        if (timeline := self._may_begin()) is None:
+        if (timeline := self._may_begin(key)) is None:
             return False
         fields = timeline.link.page.fields
         has_slices = fields.time_slices in (native.SLICES_UNTESTED, native.SLICES_WORK)
         wait = StreamWait(self._sites[key], own, others, Sharing(bool(fields.shares_mps), has_slices))
-        self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket))
+        self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket), key)
         arrive = partial(self._arrive, wait, timeline)
         if since_post:
             self.then(arrive)
@@ -173,7 +176,7 @@ class Lender:
         hosts_wait = self._hosts_wait
         if hosts_wait is None or hosts_wait.ticket() is not ticket:
             return False
-        wait, timeline, _ = hosts_wait
+        wait, timeline = hosts_wait.wait, hosts_wait.timeline
         if wait.on_stream:
             self.when_reached(partial(timeline.leave, wait), spin=self.takes_turns())
         else:
@@ -185,9 +188,12 @@ class Lender:
         """Any thread."""
         hosts_wait = self._hosts_wait
         if hosts_wait is not None and hosts_wait.ticket() is None:
-            hosts_wait.timeline.leave(hosts_wait.wait, learn=False)
-            if self._hosts_wait is hosts_wait:
-                self._hosts_wait = None
+            self._abandon(hosts_wait)
+
+    def _abandon(self, hosts_wait: _HostsWait) -> None:
+        hosts_wait.timeline.leave(hosts_wait.wait, learn=False)
+        if self._hosts_wait is hosts_wait:
+            self._hosts_wait = None
 
     def has_run_dry(self) -> bool:
         """Any thread."""

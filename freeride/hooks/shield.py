@@ -40,14 +40,23 @@ def call(on_failure: Callable[[Exception], object], action: Callable[..., Result
 
 def pass_on_if_the_trainers(error: Exception) -> None:
     """For every `except` that may run in the main thread. A handler's TimeoutError is an OSError too."""
+    found = _raised_by_a_handler(error)
+    try:
+        if found is not None:
+            raise found
+    finally:
+        del error, found  # a cycle through this frame would keep the interrupted wait's ticket alive
+
+
+def _raised_by_a_handler(error: BaseException | None) -> BaseException | None:
     if threading.current_thread() is not threading.main_thread():
-        return
+        return None
     handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
-    cause: BaseException | None = error
-    while cause is not None:
-        if any(frame.f_code in handlers or _was_given_its_caller(frame) for frame in _frames_of(cause)):
-            raise cause
-        cause = cause.__cause__  # a library may have put an exception of its own around it
+    while error is not None:
+        if any(frame.f_code in handlers or _was_given_its_caller(frame) for frame in _frames_of(error)):
+            return error
+        error = error.__cause__  # a library may have put an exception of its own around it
+    return None
 
 
 def _frames_of(error: BaseException) -> list[FrameType]:
@@ -80,7 +89,4 @@ class ignoring:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if not isinstance(error, self._kinds):
-            return False
-        pass_on_if_the_trainers(error)
-        return True
+        return isinstance(error, self._kinds) and _raised_by_a_handler(error) is None

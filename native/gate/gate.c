@@ -6,8 +6,6 @@
 
 #include "task.h"
 
-/* Such a launch starts only if the lease has room for it, so the safety margin need not cover it. */
-#define LONG_LAUNCH_NS 450000u
 #define LANES 64u
 #define EXIT_PATIENCE_NS 2000000000u
 
@@ -130,7 +128,7 @@ unsigned gate_write_wait(CUstreamMemOp operations[GATE_MOST_OPERATIONS], fr_lane
     unsigned count = 0;
     operations[count++] = write_mark(marks, waiting_mark);
     operations[count++] = on_word(CU_STREAM_MEM_OP_WAIT_VALUE_32, task.page, task.owner, CU_STREAM_WAIT_VALUE_EQ);
-    if (cost_ns >= LONG_LAUNCH_NS) {
+    if (cost_ns >= TIMING_LONG_NS) {
         /* The safety margin covers a stride, and a launch's length varies a little. */
         uint32_t need = fr_lease_left((uint32_t)((cost_ns + cost_ns / 32 - GATE_STRIDE_NS) / 1000));
         operations[count++] = on_word(CU_STREAM_MEM_OP_WAIT_VALUE_32, &task.slot->lease_left, need, CU_STREAM_WAIT_VALUE_GEQ);
@@ -150,7 +148,7 @@ static void queue_operations(CUstream stream, CUstreamMemOp *operations, unsigne
 
 static void queue_wait(CUstream stream, stream_state *state, bool is_copy, uint64_t forecast_ns) {
     uint32_t place_us = state->marks->queued_us;
-    bool is_long = !forecast_ns || forecast_ns >= LONG_LAUNCH_NS;
+    bool is_long = !forecast_ns || forecast_ns >= TIMING_LONG_NS;
     uint32_t waiting = fr_mark(place_us, is_copy || state->has_copied ? FR_MARK_WAITING_ELSEWHERE : FR_MARK_WAITING);
     uint32_t running = fr_mark(place_us, is_long ? FR_MARK_RUNNING_LONG : FR_MARK_RUNNING);
     CUstreamMemOp operations[GATE_MOST_OPERATIONS];

@@ -87,17 +87,30 @@ uint64_t timing_forecast_ns(launch_key launch, bool *due) {
     if (++lookups % COLLECT_EVERY == 0 || history_of(key)->sample_count < SAMPLES) collect();
     history *entry = history_of(key);
     /* The key staggers the samples, so that no single step pays for all of them. */
-    *due = (++entry->launches + (key >> 32)) % RESAMPLE_EVERY == 0 || entry->sample_count < SAMPLES;
+    uint32_t launches = ++entry->launches;
+    *due = (launches + (key >> 32)) % RESAMPLE_EVERY == 0 || entry->sample_count < SAMPLES;
+    /* The first samples are the likeliest to be too long, and a long launch is the cheapest to time. */
     uint64_t forecast_ns = typical_ns(entry);
+    *due |= !(launches & (launches - 1)) || (forecast_ns >= TIMING_LONG_NS && launches % 2);
     pthread_mutex_unlock(&lock);
     return forecast_ns;
+}
+
+/* Such a launch has only run in a warm-up, where its module was loaded and the host kept the GPU waiting. */
+static uint64_t shortest_ns(const history *entry) {
+    uint32_t length_ns = entry->samples_ns[0];
+    for (uint32_t i = 1; i < SAMPLES && i < entry->sample_count; i++)
+        if (entry->samples_ns[i] < length_ns) length_ns = entry->samples_ns[i];
+    return length_ns;
 }
 
 uint64_t timing_recall_ns(launch_key key) {
     pthread_mutex_lock(&lock);
     collect();
-    uint64_t length_ns = typical_ns(history_of(in_place(key)));
-    if (!length_ns) length_ns = typical_ns(history_of(key.own));
+    const history *entry = history_of(in_place(key));
+    if (entry->sample_count < SAMPLES) entry = history_of(key.own);
+    uint64_t length_ns = shortest_ns(entry);
+    if (entry->sample_count < 2 && length_ns >= TIMING_LONG_NS) length_ns = 0; /* one sample proves no such thing */
     pthread_mutex_unlock(&lock);
     return length_ns;
 }

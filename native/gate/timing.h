@@ -6,6 +6,9 @@
 
 #include "driver/driver.h"
 
+/* Such a launch starts only if the lease has room for it, so the safety margin need not cover it. */
+#define TIMING_LONG_NS 450000u
+
 typedef struct stopwatch stopwatch;
 
 static inline uint64_t timing_hash(uint64_t hash, uint64_t value) {

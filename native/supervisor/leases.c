@@ -22,7 +22,7 @@
 
 typedef struct {
     uint64_t at_ns, leased_ns, outside_ns, signature;
-    bool held_lease, ran_freely, gpu_busy, has_outlasted_a_lease;
+    bool held_lease, ran_freely, gpu_busy, had_shortest_slice, has_outlasted_a_lease;
 } accounts;
 
 typedef struct {
@@ -57,7 +57,7 @@ static void account(fr_slot *slot, accounts *books, uint64_t now_ns, bool holds,
         books->leased_ns += spent_ns;
         /* With the shortest slice a kernel barely advances outside its leases, so what it takes of the next counts. */
         if (books->has_outlasted_a_lease) books->outside_ns += spent_ns;
-    } else if (slices_is_shortest(slot)) {
+    } else if (books->had_shortest_slice) {
         books->has_outlasted_a_lease = true;
     } else {
         books->outside_ns += spent_ns;
@@ -67,6 +67,7 @@ static void account(fr_slot *slot, accounts *books, uint64_t now_ns, bool holds,
     books->signature = seen.signature;
     books->held_lease = holds;
     books->ran_freely = runs_freely;
+    books->had_shortest_slice = slices_is_shortest(slot);
     books->gpu_busy = progress_is_busy(seen);
 }
 

@@ -3,17 +3,22 @@
 Without FREERIDE_PAGE it only reports the results. Events show the progress, since they pass no gate.
 """
 
+import ctypes
 import json
 import os
 import sys
 import time
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import cupy
+import cupyx
+import numpy
 import torch
 
 from freeride.bus.page import Page
+from freeride.system import cuda
 
 CHUNKS = 24
 page = Page(Path(os.environ["FREERIDE_PAGE"])) if "FREERIDE_PAGE" in os.environ else None
@@ -70,23 +75,33 @@ def graph():
 
 
 def updated_graph():
-    """Captured again, with other memory, and updated, as XLA does."""
-    from cuda.bindings import driver
+    """Captured again, with other memory, and updated, as XLA does. Its kernels report their progress themselves."""
+    source = """extern "C" __global__ void spin(float *out, int *done) {
+        float x = threadIdx.x;
+        for (int i = 0; i < 400000; i++) x = x * 0.999f + 1;
+        out[threadIdx.x] = x;
+        *done = 1;
+    }"""
+    kernel, stream = cupy.RawKernel(source, "spin"), cupy.cuda.Stream(non_blocking=True)
+    done, outs, graphs = cupyx.zeros_pinned(CHUNKS, "int32"), cupy.zeros((2, 64), "float32"), []
+    for out in outs:
+        with stream:
+            stream.begin_capture()
+            for index in range(CHUNKS):
+                kernel((1,), (64,), (out, numpy.uint64(done[index:].ctypes.data)))
+            graphs.append(stream.end_capture())
+        for _ in range(4):  # between the captures, the gate learns the kernel's length
+            kernel((1,), (64,), (outs[0], numpy.uint64(done.ctypes.data)))
+            cupy.cuda.Device().synchronize()
+    handles = ctypes.c_void_p(graphs[0].graphExec), ctypes.c_void_p(graphs[1].graph)
+    cuda.call("cuGraphExecUpdate_v2", *handles, ctypes.create_string_buffer(64))
 
-    graphs = []
-    for _ in range(2):
-        chunk, outs = matrix_chunk(torch.bfloat16, 8192)
-        chunk(0)
-        graphs.append((torch.cuda.CUDAGraph(keep_graph=True), chunk))
-        with torch.cuda.graph(graphs[-1][0]):
-            events = in_chunks(chunk, external=True)
-        outs.zero_()
-        if len(graphs) == 1:
-            error, executable = driver.cuGraphInstantiate(driver.CUgraph(graphs[0][0].raw_cuda_graph()), 0)
-            assert not error, error
-    error, outcome = driver.cuGraphExecUpdate(executable, driver.CUgraph(graphs[1][0].raw_cuda_graph()))
-    assert not error, (error, outcome)
-    return lambda: (driver.cuGraphLaunch(executable, 0), graphs) and events, lambda: outs
+    def queue_work():
+        done[:] = 0
+        graphs[0].launch(stream)
+        return [SimpleNamespace(query=lambda index=index: bool(done[index])) for index in range(CHUNKS)]
+
+    return queue_work, lambda: torch.as_tensor(outs[1].get())
 
 
 def conditional_graph():

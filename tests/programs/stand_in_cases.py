@@ -190,6 +190,16 @@ def long_launch_near_a_close():
     return ran
 
 
+def slow_start():
+    """How many waits 200 short kernels get, once 40 more have followed three that seemed long."""
+    open_gate()
+    for kernel_us.value, count in [(20000, 1)] * 4 + [(10, 1)] * 40 + [(10, KERNELS)]:
+        before = c_int.in_dll(driver, "stand_in_waits").value
+        queue(count)
+        driver.cuCtxSynchronize()
+    return c_int.in_dll(driver, "stand_in_waits").value - before
+
+
 def waits_by_kernel_length():
     waits, counts = c_int.in_dll(driver, "stand_in_waits"), {}
     kernel_us.value = int(sys.argv[2])
