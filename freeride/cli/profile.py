@@ -18,7 +18,8 @@ from freeride.hooks import setting
 from freeride.report import prospects, runs, wording
 from freeride.units import parse_size_bytes
 
-PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+PASSED_ON = STOPPING | {signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_THE_KERNEL = 0x80
 
 
@@ -50,27 +51,42 @@ def profile(
         device_names.require_present(device)
     with private_directory():
         with running_agent(served, "--max-slowdown=off"):
-            exit_code = _train(command, as_json)
+            exit_code, was_stopped = _train(command, as_json)
         found, _ = runs.load(history.folder(Paths.from_environment().state))
-    assessed = prospects.assess(found, size, price) | {"exit_code": exit_code}
+    failure = exit_code if exit_code and not was_stopped else None
+    assessed = prospects.assess(found, size, price, has_failed=failure is not None) | {"exit_code": exit_code}
     if found or as_json:
-        summary = wording.of_prospects(assessed, size != prospects.Size())
+        summary = wording.of_prospects(assessed, size != prospects.Size(), failure)
         try:
             report.show("FreeRide profile", summary, assessed if as_json else None, found, html, trace)
         except FreeRideError as error:
             print(f"freeride: {output.plain(str(error))}", file=sys.stderr)
             exit_code = exit_code or 1
+    if found and as_json:
+        for line in wording.limits_of_profile(assessed, failure):
+            print(f"freeride: {output.plain(line)}", file=sys.stderr)
     if not found and exit_code not in (launch.NOT_FOUND, launch.NOT_RUNNABLE):
-        print(
-            f"freeride: no training was seen on {', '.join(served)}: the command must run a pipeline of a known "
-            "framework for a few steps, in a Python that has FreeRide, or mark its waits with freeride.bubble()",
-            file=sys.stderr,
-        )
+        cause = _why_nothing_was_seen(failure, was_stopped)
+        print(f"freeride: no training was seen on {', '.join(served)}: {cause}", file=sys.stderr)
     raise typer.Exit(exit_code)
 
 
-def _train(command: list[str], keeps_stdout_clear: bool) -> int:
-    """The command shares our terminal and process group. Once it has ended, signals no longer cut the report short."""
+def _why_nothing_was_seen(failure: int | None, was_stopped: bool) -> str:
+    if was_stopped:
+        return "the command was stopped before its first step"
+    if failure is not None:
+        return f"the command failed with status {failure}, and its own output says why"
+    return (
+        "no pipeline was found, and no step of a torch optimizer. The command must train there for a few steps, "
+        "in a Python that has FreeRide, or mark its waits with freeride.bubble()"
+    )
+
+
+def _train(command: list[str], keeps_stdout_clear: bool) -> tuple[int, bool]:
+    """Returns the exit status, and whether the user asked for a stop.
+
+    The command shares our terminal and process group. Once it has ended, signals no longer cut the report short.
+    """
     passed_on = {number for number in PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN}
     awaited = passed_on | {signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -81,12 +97,20 @@ def _train(command: list[str], keeps_stdout_clear: bool) -> int:
         close_fds=False,
         preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
     )
+    received: set[int] = set()
+
+    def pass_on(number: int, _: object = None) -> None:
+        received.add(number)
+        child.send_signal(number)
+
     for number in passed_on:  # should a library's thread take it
-        signal.signal(number, lambda number, _: child.send_signal(number))
+        signal.signal(number, pass_on)
     while (exit_code := child.poll()) is None:
         got = signal.sigtimedwait(awaited, 0.2)
         # A key at the terminal has reached the command already, and a second SIGINT would cut its clean-up short.
         is_a_key = got and got.si_code == _SENT_BY_THE_KERNEL and got.si_signo != signal.SIGHUP
-        if got and got.si_signo in passed_on and not is_a_key:
-            child.send_signal(got.si_signo)
-    return exit_code if exit_code >= 0 else 128 - exit_code
+        if got and is_a_key:
+            received.add(got.si_signo)
+        elif got and got.si_signo in passed_on:
+            pass_on(got.si_signo)
+    return exit_code if exit_code >= 0 else 128 - exit_code, not received.isdisjoint(STOPPING)

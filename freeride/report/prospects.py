@@ -19,6 +19,8 @@ KINDS = {
     "other": "marked with freeride.bubble(), or not sorted",
 }
 LEAST_OTHER_SHARE = 0.001
+LEAST_ITERATIONS = 5  # of which the first two are warm-up
+LEAST_BUBBLES = 10
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,20 @@ def _fits(device: Device, size: Size) -> bool | None:
     return False if False in verdicts else True if verdicts == {True} else None
 
 
-def _device(device: Device, size: Size, price: float | None) -> dict[str, Any]:
+def _has_trained_enough(device: Device, has_failed: bool) -> bool:
+    if device.totals["iterations"] or device.stage is not None:
+        return device.totals["iterations"] >= LEAST_ITERATIONS
+    # It marks its waits but no steps, so a failure may have come within the first.
+    return device.totals["bubbles"] >= LEAST_BUBBLES and not has_failed
+
+
+def _device(device: Device, size: Size, price: float | None, has_failed: bool) -> dict[str, Any]:
     totals: Counter[str] = (device.totals - device.warm_up) or device.totals
     if totals["iterations"] < 2:  # too little would be left
         totals = device.totals
     trained_ns = totals["trained_ns"]
     bubble_share, gain = (min(1.0, ratio(totals[key], trained_ns) or 0.0) for key in ("bubble_ns", "usable_ns"))
-    return {
+    seen = {
         "id": device.id,
         "name": device.name,
         "stage": device.stage,
@@ -82,14 +91,20 @@ def _device(device: Device, size: Size, price: float | None) -> dict[str, Any]:
         "most_dollars_a_day": None if price is None else 24 * gain * price,
         "fits": _fits(device, size),
     }
+    if _has_trained_enough(device, has_failed):
+        return seen
+    unknown = ("bubble_share", "most_gain", "most_hours_a_day", "most_dollars_a_day", "room_bytes")
+    # The trainer's memory has not reached its peak either, so only a "no" is certain.
+    return seen | dict.fromkeys(unknown) | {"kinds": [], "fits": False if seen["fits"] is False else None}
 
 
-def assess(runs: list[Run], size: Size, price: float | None) -> dict[str, Any]:
-    devices = [_device(device, size, price) for run in runs for device in run.devices]
-    hours = sum(device["most_hours_a_day"] for device in devices)
+def assess(runs: list[Run], size: Size, price: float | None, *, has_failed: bool = False) -> dict[str, Any]:
+    devices = [_device(device, size, price, has_failed) for run in runs for device in run.devices]
+    measured = [device for device in devices if device["bubble_share"] is not None]
+    hours = sum(device["most_hours_a_day"] for device in measured) if measured else None
     return {
-        "bubble_share": ratio(*(sum(device[key] for device in devices) for key in ("bubble_s", "trained_s"))),
+        "bubble_share": ratio(*(sum(device[key] for device in measured) for key in ("bubble_s", "trained_s"))),
         "most_hours_a_day": hours,
-        "most_dollars_a_day": None if price is None else hours * price,
+        "most_dollars_a_day": None if price is None or hours is None else hours * price,
         "devices": devices,
     }

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from freeride.bus.devices import core_of
-from freeride.report.prospects import KINDS
+from freeride.report.accounts import is_too_noisy
+from freeride.report.prospects import KINDS, LEAST_ITERATIONS
 from freeride.units import format_size
 
 MOST_TASKS_SHOWN = 50
+PIPELINE_FOUND_WITHIN_S = 2  # the agent asks for a trainer's stage once a second
 
 
 class Table(NamedTuple):
@@ -47,6 +49,8 @@ def energy(joules: float) -> str:
 def slowdown(account: dict[str, Any]) -> str | None:
     if account["slowdown"] is None:
         return None
+    if is_too_noisy(account):
+        return "too noisy to tell"
     return f"{account['slowdown']:.1%} ({account['slowdown_low']:.1%} to {account['slowdown_high']:.1%})"
 
 
@@ -79,11 +83,13 @@ def _headline(total: dict[str, Any], unit: str) -> list[str]:
     lines = [
         f"Idle: {percent(total['bubble_share'] or 0)} of {duration(total['trained_s'])} of {unit} time in training."
     ]
+    side_work = f"Won: {_figure(total['side_work_s'] / 3600)} {unit} hours of side work, before its cost."
     if total["net_gain_hours"] is None:
-        lines.append(f"Won: {_figure(total['side_work_s'] / 3600)} {unit} hours of side work, before its cost.")
-        lines.append(
-            "Cost: unknown, and so is the net gain. It takes about 90 iterations beside a task, with a budget."
-        )
+        advice = "It takes about 90 iterations beside a task, with a budget."
+        lines += [side_work, f"Cost: unknown, and so is the net gain. {advice}"]
+    elif is_too_noisy(total):
+        advice = "The interval narrows as the training goes on."
+        lines += [side_work, f"Cost: too noisy to tell, and so is the net gain. {advice}"]
     else:
         low, high = (_figure(total[f"net_gain_hours_{end}"]) for end in ("low", "high"))
         won = f"Net gain: {_figure(total['net_gain_hours'])} {unit} hours" + f" ({low} to {high})" * (low != high)
@@ -93,7 +99,7 @@ def _headline(total: dict[str, Any], unit: str) -> list[str]:
         lines.append(f"Cost: {'no side task ran' if total['slowdown'] is None else cost}.")
         if total["slowdown"] is not None and total["net_gain_hours_low"] < 0 < total["net_gain_hours_high"]:
             lines.append("It is too early to tell a gain from a loss: the interval narrows as the training goes on.")
-    if total["paper_saving"] is not None:
+    if total["paper_saving"] is not None and not is_too_noisy(total):
         lines.append(f"The paper's saving, net of slowdown: {percent(total['paper_saving'])} of the training's bill.")
     if total["energy_j"] is not None:
         lines.append(f"Energy: {energy(total['energy_j'])}, training included.")
@@ -113,7 +119,8 @@ def of_accounts(report: dict[str, Any]) -> Summary:
         [
             *(each["node"], each["id"][:12], each["stage"], duration(each["trained_s"])),
             *(percent(each["bubble_share"]), duration(each["side_work_s"]), percent(each["harvest"])),
-            *(slowdown(each), percent(each["net_gain"]), _known(energy, each["energy_j"])),
+            *(slowdown(each), None if is_too_noisy(each) else percent(each["net_gain"])),
+            _known(energy, each["energy_j"]),
         ]
         for each in report["devices"]
     ]
@@ -143,13 +150,46 @@ def of_accounts(report: dict[str, Any]) -> Summary:
     return Summary(_headline(report["total"], _unit(report["devices"])), tables, notes)
 
 
-def of_prospects(profile: dict[str, Any], asks_for_a_fit: bool) -> Summary:
-    devices, unit = profile["devices"], _unit(profile["devices"])
+def limits_of_profile(profile: dict[str, Any], failure: int | None) -> list[str]:
+    """What a reader must know before the figures. `failure` is the exit status of a command that failed by itself."""
+    devices = profile["devices"]
+    lines = [] if failure is None else [f"The command failed with status {failure}: its own output says why."]
+    short_count = sum(device["bubble_share"] is None for device in devices)
+    if short_count == len(devices):
+        lines.append(f"Too little training was seen for any figure: it takes {LEAST_ITERATIONS + 1} whole steps.")
+    elif short_count:
+        lines.append(f"The figures leave out {short_count} of the {len(devices)} devices, which trained too little.")
+    has_no_step = not any(device["iterations"] for device in devices)
+    if any(device["stage"] is not None for device in devices) or (failure is not None and has_no_step):
+        return lines
+    if reason := next((device["unhooked"] for device in devices if device["unhooked"]), None):
+        lines.append(f"The training could not be hooked: {reason}.")
+    elif all(device["trained_s"] < PIPELINE_FOUND_WITHIN_S for device in devices):
+        lines.append("No pipeline was found, though one can be missed in so short a run.")
+    else:
+        lines.append("No pipeline was found.")
+    return [
+        *lines,
+        "Watched: waits for a DataLoader, writes of checkpoints, and waits that are marked with freeride.bubble().",
+        "Not watched: waits for other ranks, as in DDP's all-reduce or ZeRO's and FSDP's gathers, and other host work.",
+    ]
+
+
+def _profile_figures(profile: dict[str, Any]) -> list[str]:
+    if profile["most_hours_a_day"] is None:
+        return []
+    unit = _unit(profile["devices"])
+    at_least = "at least " if all(device["stage"] is None for device in profile["devices"]) else ""
     most = f"Could be won: at most {profile['most_hours_a_day']:.1f} {unit} hours a day on this node"
-    headline = [
-        f"Idle: {percent(profile['bubble_share'] or 0)} of the training's {unit} time.",
+    return [
+        f"Idle: {at_least}{percent(profile['bubble_share'] or 0)} of the training's {unit} time.",
         most + (f", or {money}." if (money := _known(_dollars, profile["most_dollars_a_day"])) else "."),
     ]
+
+
+def of_prospects(profile: dict[str, Any], asks_for_a_fit: bool, failure: int | None = None) -> Summary:
+    devices = profile["devices"]
+    headline = limits_of_profile(profile, failure) + _profile_figures(profile)
     verdicts = {True: "yes", False: "no", None: "unknown" if asks_for_a_fit else None}
     stages = [
         [
