@@ -46,7 +46,7 @@ class Scale(NamedTuple):
     rounds: int
 
 
-SCALES = {"small": Scale(0.011, 3, 12, 8), "paper": Scale(0.2, 1, 1, 4)}
+SCALES = {"small": Scale(0.011, 3, 8, 6), "paper": Scale(0.2, 1, 1, 3)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -263,6 +263,7 @@ class Bench(contextlib.ExitStack):
         """For the losses, all four ranks run their frameworks, with no padding."""
         task = self._tasks[arm.program, case.contexts == "all"]
         pipeline.order("lend_to", directory=task.directory)
+        pipeline.order("count_batches_afresh")
         pipeline.hooked_stages, losses = list(range(len(pipeline.ranks))), []
         for hooked in (False, True) if arm.control == "freeride" else ():
             pipeline.order("restore")
@@ -341,7 +342,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--programs", nargs="+", choices=programs, default=programs, help="most cases use the first")
     parser.add_argument(
-        "--rounds", type=int, choices=range(2, 1000), metavar="N", help="by default 8, or 4 at paper scale"
+        "--rounds", type=int, choices=range(2, 1000), metavar="N", help="by default 6, or 3 at paper scale"
     )
     parser.add_argument("--with-blocks", action="store_true", help="add each block's times and bubbles to the JSON")
     parser.add_argument("--json", action="store_true", help="print only JSON")

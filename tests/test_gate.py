@@ -48,9 +48,11 @@ def test_without_the_library_nothing_is_stopped(run_case):
     assert run_case("by_dlsym", LD_PRELOAD="")["while_shut"] > 0
 
 
-@pytest.mark.parametrize(("kernel_us", "fewest", "most"), [(10, 6, 9), (400, 200, 200)])
-def test_waits_are_spaced_by_learned_gpu_time(run_case, kernel_us, fewest, most):
-    seen = run_case("waits_by_kernel_length", str(kernel_us))
+@pytest.mark.parametrize(
+    ("kernel_us", "bubble_ms", "fewest", "most"), [(10, 20, 6, 9), (400, 20, 200, 200), (400, 500, 100, 101)]
+)
+def test_waits_are_spaced_by_learned_gpu_time(run_case, kernel_us, bubble_ms, fewest, most):
+    seen = run_case("waits_by_kernel_length", str(kernel_us), str(bubble_ms))
     assert fewest <= seen["learned"] <= most
     assert seen["slipped_through"] == 0
 

@@ -50,9 +50,19 @@ def carry_out(wait, command):
 def test_a_notified_wait_has_a_long_slice_until_its_peer_comes():
     peer = Peer()
     wait, offer = begin(taught(*[200] * 8, notified=True), [peer])
-    assert offer == Offer(200 * MS, 0, 0, takes_turns=True, slice_ns=waits.NOTIFIED_SLICE_NS, is_notified=True)
+    assert offer == Offer(
+        200 * MS, 202_048_000, 0, takes_turns=True, slice_ns=waits.NOTIFIED_SLICE_NS, is_notified=True
+    )
     assert isinstance(wait.update(peer.comes(50)), Close)
     assert wait.look_at_ns == 0
+
+
+def test_a_notification_counts_though_the_transfer_was_quicker():
+    site, peer = taught(*[40] * 8), Peer()
+    wait, offer = begin(site, [peer])
+    wait.leave(START_NS + 40 * MS, had_a_lease=False)
+    peer.comes(41)
+    assert (offer.is_notified, begin(site, [Peer()])[1].is_notified) == (False, True)
 
 
 def test_a_peer_that_has_already_come_is_not_waited_for():

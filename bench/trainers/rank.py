@@ -69,7 +69,8 @@ class BenchRank(rank.Rank):
         self._sites: dict[str, Sites] = defaultdict(Sites)
         self._patches = Patches()
         self._hooks: Any = None
-        self._batch = 0
+        # Blocks with notifications are numbered on from each other, as in a job that has them all the time.
+        self._batches = {True: 0, False: 10**6}
         # Whichever agent is lent to, the ranks find each other in one place.
         self._lender = lender_for(self._device) if self._device else None
         self._peers = Peers(Paths.from_environment(), stage, self._lender.hear if self._lender else lambda: None)
@@ -92,6 +93,11 @@ class BenchRank(rank.Rank):
     def set_own_seconds(self, seconds: dict[str, float]) -> None:
         """What the real stage's model takes with no padding."""
         self._own_seconds = seconds
+
+    def count_batches_afresh(self) -> None:
+        """For a run in which every rank is hooked. Its numbers must meet no others."""
+        self._batches[True] += 10
+        watcher._batch.number = self._batches[True] - 10
 
     def lend_to(self, directory: str) -> None:
         if self._lender:
@@ -119,20 +125,21 @@ class BenchRank(rank.Rank):
             self._trainer.wrap_compute(self._patches, self._stopwatch.wrap)
             self._trainer.wrap_waits(self._patches, self._stopwatch.wrap)
         if self._lender and forecasts:
-            self._lender._sites, watcher._batch.number = self._sites[forecasts], self._batch
+            self._lender._sites = self._sites[forecasts]
             self._hooks = freeride.attach(self._trainer.engine)
             self._lender.acquire()  # under Megatron-Core the hooks would only do so in the first batch
             if self._on_gpu:
                 self._lender.follow(0)
-        self._is_hooked = forecasts is not None
         self._synchronise()
 
     def replay(self, iterations: int, notifies: bool) -> dict[str, Any] | None:
         self._board.start_together(self._stage)
-        first_batch, self._batch = self._batch + 1, self._batch + iterations * self._is_hooked
+        watcher._batch.number = self._batches[notifies]
+        first_batch = self._batches[notifies] + 1
+        self._batches[notifies] += iterations
         if not self._lender:
             for batch in range(first_batch, first_batch + iterations):
-                self._stand_in.replay(self._drawn_s, self._peers if notifies and self._is_hooked else None, batch)
+                self._stand_in.replay(self._drawn_s, self._peers if notifies else None, batch)
             self._stand_in.finish()
             self._synchronise()
             return None

@@ -163,6 +163,8 @@ class DeviceAgent:
                     page.slot(owner).lead_ns = lead_ns
                 case lending.SetLongest(forecast_ns):
                     page.fields.longest_ns = forecast_ns
+                case lending.SetUsual(forecast_ns):
+                    page.fields.usual_ns = forecast_ns
                 case lending.Grant(epoch, until_ns):
                     page.lend(epoch, until_ns)
                 case lending.LookAgain(at_ns):

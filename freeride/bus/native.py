@@ -72,7 +72,7 @@ class PageFields(ctypes.Structure):
     _fields_ = (
         ("word", c_uint64),
         *_fields(c_uint32, "version heirs paused lent_ppm"),
-        *_fields(c_uint64, "longest_ns shares_mps extended_epoch extended_end_ns forecast_end_ns"),
+        *_fields(c_uint64, "longest_ns usual_ns shares_mps extended_epoch extended_end_ns forecast_end_ns"),
         *_fields(c_uint64, "erratic_after_ns transfer_ns takes_turns slice_us is_notified time_slices"),
         *_fields(c_uint64, "next_control control_at_bubble_ns is_guarded memory_wanted_until_ns memory_requests"),
         *_fields(c_uint64, "bubble_count bubble_total_ns"),

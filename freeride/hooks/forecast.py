@@ -1,7 +1,7 @@
 """When a wait will end, learned from its last few runs."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 WINDOW = 12
@@ -58,6 +58,7 @@ class Site:
         self.short_streak = 0
         self.was_erratic = False
         self.trust_in_notifications = 0  # for how many more runs they are counted on
+        self.was_notified: Callable[[], object] = bool  # of its last run, whose end may have outrun the notification
         self.runs_since_a_check = 0  # with a long time slice and no notification
         self.was_ahead = False  # its last run ended ahead of its forecast
         self.is_in_doubt = False  # so a long time slice may delay the trainer

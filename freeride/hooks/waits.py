@@ -31,6 +31,8 @@ STEADY_SLICE_NS = 64_000_000
 WAIT_PER_SLICE = 64
 STEADY_SPREAD = 0.1  # of the forecast
 NOTIFICATIONS_MISSED = 4
+# If such a wait runs over, it is soon lent on: the close that a notification then makes costs it next to nothing.
+LONG_WAIT_NS = 100_000_000
 
 # With no notifications, a long slice hides a peer that comes early. So the bubble ends a little before its forecast,
 # and a wait that ends ahead of the forecast was probably held up.
@@ -219,6 +221,8 @@ class StreamWait(Wait):
         return is_covered and self._site.trust_in_notifications > 0
 
     def _begin(self, now_ns: int) -> Command:
+        if self._site.was_notified():
+            self._site.trust_in_notifications, self._site.is_in_doubt = NOTIFICATIONS_MISSED, False
         self._is_a_check = self._site.runs_since_a_check >= CHECK_EVERY_RUNS
         self._due_ns = now_ns + self.forecast.left_ns(now_ns)
         return self.update(now_ns)
@@ -274,6 +278,8 @@ class StreamWait(Wait):
             erratic_after_ns, unlent_ns = max(end_ns - now_ns - RENEW_AHEAD_NS, 1), 0
         else:
             unlent_ns = max(0, self._due_ns - end_ns)
+            if is_notified and end_ns - now_ns >= LONG_WAIT_NS:
+                erratic_after_ns = end_ns - now_ns + DRIVERS_SLICE_NS
         slice_ns = 0 if self._slice_ns == DRIVERS_SLICE_NS else self._slice_ns
         return Offer(end_ns - now_ns, erratic_after_ns, unlent_ns, takes_turns, slice_ns, is_notified)
 
@@ -291,8 +297,8 @@ class StreamWait(Wait):
         for transfer in self._own:
             transfer.time.record(now_ns - max(transfer.posted_ns, transfer.came_ns()))
         site = self._site
+        site.was_notified = self._came_ns
         if came_ns := self._came_ns():
-            site.trust_in_notifications, site.is_in_doubt = NOTIFICATIONS_MISSED, False
             self._count_earliness(came_ns)
         else:
             site.trust_in_notifications = max(0, site.trust_in_notifications - 1)

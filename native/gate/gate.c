@@ -6,6 +6,9 @@
 
 #include "task.h"
 
+/* A wait takes the GPU several microseconds, and a close costs the trainer up to a stride. */
+#define LONGEST_STRIDE_NS 1000000u
+#define BUBBLE_PER_STRIDE 200u
 #define LANES 64u
 #define EXIT_PATIENCE_NS 2000000000u
 
@@ -159,6 +162,12 @@ static void queue_wait(CUstream stream, stream_state *state, bool is_copy, uint6
     state->has_copied = false;
 }
 
+/* The supervisor needs marks that are close together, until it has seen that time slices work. */
+static uint64_t present_stride_ns(void) {
+    uint64_t stride_ns = task.page->time_slices == FR_SLICES_WORK ? task.page->usual_ns / BUBBLE_PER_STRIDE : 0;
+    return stride_ns < GATE_STRIDE_NS ? GATE_STRIDE_NS : stride_ns < LONGEST_STRIDE_NS ? stride_ns : LONGEST_STRIDE_NS;
+}
+
 gate_pass gate_enter(CUstream stream, bool per_thread, gate_work work) {
     if (!stream) stream = per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
     if (!gate_context(stream)) return (gate_pass){0};
@@ -171,11 +180,11 @@ gate_pass gate_enter(CUstream stream, bool per_thread, gate_work work) {
     launch_key key = {work.key, state->last_key};
     bool due = false;
     uint64_t forecast_ns = work.key == GATE_UNTIMED ? 0 : timing_forecast_ns(key, &due);
-    uint64_t cost_ns = forecast_ns ? forecast_ns : GATE_STRIDE_NS + work.self_gated_ns;
+    uint64_t stride_ns = present_stride_ns(), cost_ns = forecast_ns ? forecast_ns : stride_ns + work.self_gated_ns;
     uint32_t doorbell = task.slot->doorbell;
     /* After a close, an idle stream has no wait ahead of it, whatever is left of its stride. */
     bool unguarded = !state->has_waited || state->doorbell != doorbell;
-    if (unguarded || state->since_wait_ns + cost_ns > GATE_STRIDE_NS) queue_wait(stream, state, work.is_copy, forecast_ns);
+    if (unguarded || state->since_wait_ns + cost_ns > stride_ns) queue_wait(stream, state, work.is_copy, forecast_ns);
     state->since_wait_ns += cost_ns;
     state->marks->queued_us += (uint32_t)(cost_ns / 1000) + 1;
     state->last_key = work.key;
@@ -183,7 +192,7 @@ gate_pass gate_enter(CUstream stream, bool per_thread, gate_work work) {
     state->doorbell = doorbell;
     pthread_mutex_unlock(&lane->lock);
 
-    return (gate_pass){stream, due ? timing_start(key, stream) : NULL, cost_ns >= GATE_STRIDE_NS ? lane : NULL};
+    return (gate_pass){stream, due ? timing_start(key, stream) : NULL, cost_ns >= stride_ns ? lane : NULL};
 }
 
 void gate_leave(gate_pass pass) {

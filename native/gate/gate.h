@@ -6,7 +6,7 @@
 #include "timing.h"
 
 #define GATE_UNTIMED 0u /* the key of work whose length cannot be learned */
-/* The forecast GPU time between two waits: what a task may still run after a close. */
+/* The forecast GPU time between two waits: what a task may still run after a close. It is more in long bubbles. */
 #define GATE_STRIDE_NS 300000u
 #define GATE_MOST_OPERATIONS 4u
 

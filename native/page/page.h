@@ -136,6 +136,7 @@ typedef struct {
     _Atomic uint32_t paused;          /* agent and `freeride pause`: the hooks do nothing */
     _Atomic uint32_t lent_ppm;        /* agent: the share of iterations to lend; 0 is all, with no budget */
     _Atomic uint64_t longest_ns;      /* agent: the longest recent forecast */
+    _Atomic uint64_t usual_ns;        /* agent: the median of the last few forecasts */
     _Atomic uint64_t shares_mps;      /* agent: tasks run beside the trainer's kernels, and not in turns */
     _Atomic uint64_t extended_epoch;  /* agent, and fr_revise clears it: the bubble that outlasted its forecast... */
     _Atomic uint64_t extended_end_ns; /* ...and where its current short lease ends */

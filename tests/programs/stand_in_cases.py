@@ -202,7 +202,8 @@ def slow_start():
 
 def waits_by_kernel_length():
     waits, counts = c_int.in_dll(driver, "stand_in_waits"), {}
-    kernel_us.value = int(sys.argv[2])
+    kernel_us.value, page.fields.usual_ns = int(sys.argv[2]), int(sys.argv[3]) * 10**6
+    page.fields.time_slices = native.SLICES_WORK
     open_gate()
     for phase in ("learning", "learned"):
         before = waits.value

@@ -5,10 +5,12 @@ first instant, and that task's supervisor ends the lease. What is left to decide
 waits.
 """
 
+import statistics
 from collections import deque
 from dataclasses import dataclass
 
 RECENT_BUBBLES = 64
+USUAL_OF_BUBBLES = 5
 RECENT_DRAINS = 120
 DEFAULT_LEAD_NS = 200_000
 UNMEASURED_GATE_LEAD_NS = 600_000
@@ -96,6 +98,11 @@ class SetLongest:
 
 
 @dataclass(frozen=True)
+class SetUsual:
+    forecast_ns: int
+
+
+@dataclass(frozen=True)
 class Grant:
     """To the first heir that can use it."""
 
@@ -109,7 +116,7 @@ class LookAgain:
 
 
 Event = BubbleSeen | TaskAdded | TaskRemoved | TaskLeaving | TimeUsed | TrainerChanged | DrainsMeasured
-Command = SetHeirs | SetLead | SetLongest | Grant | LookAgain
+Command = SetHeirs | SetLead | SetLongest | SetUsual | Grant | LookAgain
 
 
 @dataclass
@@ -128,7 +135,7 @@ class Lending:
         self._epoch = 0
         self._heir_is_new = False
         self._forecasts_ns: deque[int] = deque([0], maxlen=RECENT_BUBBLES)
-        self._longest_ns = 0
+        self._longest_ns = self._bubble_count = 0
 
     def handle(self, event: Event) -> list[Command]:
         match event:
@@ -176,7 +183,11 @@ class Lending:
         self._epoch = bubble.epoch
         self._forecasts_ns.append(bubble.forecast_ns)
         previous_ns, self._longest_ns = self._longest_ns, max(self._forecasts_ns)
-        return [SetLongest(self._longest_ns)] if self._longest_ns != previous_ns else []
+        commands: list[Command] = [SetLongest(self._longest_ns)] if self._longest_ns != previous_ns else []
+        self._bubble_count += 1
+        if self._bubble_count % USUAL_OF_BUBBLES == 0:
+            commands.append(SetUsual(statistics.median_low(list(self._forecasts_ns)[-USUAL_OF_BUBBLES:])))
+        return commands
 
     def _lend(self, bubble: BubbleSeen) -> list[Command]:
         if not self._heirs:
