@@ -70,7 +70,7 @@ class BenchRank(rank.Rank):
         self._patches = Patches()
         self._hooks: Any = None
         # Blocks with notifications are numbered on from each other, as in a job that has them all the time.
-        self._batches = {True: 0, False: 10**6}
+        self._batch_counts = {True: 0, False: 10**6}
         # Whichever agent is lent to, the ranks find each other in one place.
         self._lender = lender_for(self._device) if self._device else None
         self._peers = Peers(Paths.from_environment(), stage, self._lender.hear if self._lender else lambda: None)
@@ -96,8 +96,8 @@ class BenchRank(rank.Rank):
 
     def count_batches_afresh(self) -> None:
         """For a run in which every rank is hooked. Its numbers must meet no others."""
-        self._batches[True] += 10
-        watcher._batch.number = self._batches[True] - 10
+        self._batch_counts[True] += 10
+        watcher._batch.number = self._batch_counts[True] - 10
 
     def lend_to(self, directory: str) -> None:
         if self._lender:
@@ -134,9 +134,9 @@ class BenchRank(rank.Rank):
 
     def replay(self, iterations: int, notifies: bool) -> dict[str, Any] | None:
         self._board.start_together(self._stage)
-        watcher._batch.number = self._batches[notifies]
-        first_batch = self._batches[notifies] + 1
-        self._batches[notifies] += iterations
+        watcher._batch.number = self._batch_counts[notifies]
+        first_batch = self._batch_counts[notifies] + 1
+        self._batch_counts[notifies] += iterations
         if not self._lender:
             for batch in range(first_batch, first_batch + iterations):
                 self._stand_in.replay(self._drawn_s, self._peers if notifies else None, batch)
