@@ -111,7 +111,7 @@ def _check_names(pairs: Pairs) -> None:
         is_heading = pairs.matching(r"[A-Za-z]\D*[12]?")[:1]
         pairs.refuse(is_heading & is_heading[:, ::-1], "may be a header: give the names to --columns, or pass --names")
     plain = unicodedata.normalize("NFKC", "\0".join([*pairs.texts, ""])).casefold().replace(".\0", "\0").split("\0")
-    if len(set(plain)) < len(plain) and (shared := statistics.mode(plain)):
+    if plain[:-1] != pairs.texts and len(set(plain)) < len(plain) and (shared := statistics.mode(plain)):
         first, second, *_ = (name[:60] for name, key in zip(pairs.texts, plain, strict=False) if key == shared)
         print(f"warning: {first!r} and {second!r} look alike, and are taken as two ids", file=sys.stderr)
 

@@ -33,14 +33,14 @@ class Pairs:
         self._may_be_ragged = bool(self.format.kind) or "".join(chosen).isdecimal()
         self._lines: list[Any] = []
         self.ratings: list[NDArray[np.float32]] = []
-        self.names, coded = pa.array([], pa.large_binary()), [np.empty(0, np.int32)]
+        self.names, coded = pa.array([], pa.large_binary()), [np.empty(0, np.int32)]  # an id need not be UTF-8
         parsed = itertools.starmap(self._parse, itertools.chain([_below(self.layout.lines_above, top)], blocks))
         # The known names are hashed again with each batch, so batches grow with them.
         while batch := list(itertools.islice(parsed, max(128, self.names.nbytes >> 18) if self.names else 1)):
             codes = self._encode(pa.concat_arrays([self.names, *batch]))
             coded.append(codes.astype(np.int32 if codes.max(initial=0) < 2**31 else np.int64))
         self.ids: NDArray[Any] = np.concatenate(coded).reshape(-1, 2)
-        self.texts = b"\0".join([*self.names.to_pylist(), b""]).decode(errors="surrogateescape").split("\0")[:-1]
+        self.texts = [name.decode("utf-8", "surrogateescape") for name in self.names.to_numpy(zero_copy_only=False)]
 
     def refuse(self, is_wrong: NDArray[np.bool_], cause: str) -> None:
         """Names the first id that is marked, if any is."""
@@ -105,7 +105,7 @@ class Pairs:
         self.names, codes = encoded.dictionary, -1 - np.arange(len(encoded.dictionary))
         is_integer = pc.match_substring_regex(self.names, _PLAIN_INTEGER)
         codes[np.asarray(is_integer)] = self.names.filter(is_integer).cast(pa.int64())
-        return np.asarray(codes[encoded.indices[known_count:]])
+        return np.asarray(pc.take(codes, encoded.indices[known_count:]))
 
 
 def _below(line: int, top: str) -> tuple[int, str]:
