@@ -250,7 +250,8 @@ class Bench(contextlib.ExitStack):
         blocks: dict[Arm | None, list[dict[str, Any]]] = defaultdict(list)
         for seed in range(1, (self._options.rounds or scale.rounds) + 1):
             for arm in order if seed % 2 else reversed(order):  # so that drift cancels
-                blocks[arm].append(self._block(case, pipeline, arm, scale.iterations, seed))
+                blocks[arm].append(block := self._block(case, pipeline, arm, scale.iterations, seed))
+                common.say(f"{name}, round {seed}, {' '.join(arm or ['alone'])}: {block['seconds']:.4f} s")
             alone.append(blocks.pop(None))
         for arm in arms:
             row = {"case": name, "program": arm.program, "control": arm.control}

@@ -66,7 +66,8 @@ def test_tasks_share_a_gpu_and_go_when_the_trainer_grows_or_ends(gpu):
 
             assert tell(trainer, client.status()["devices"][0]["room_bytes"] - 5 * G) == "grown"
             eventually(lambda: task_status(client, large)["state"] == "queued")
-            assert "memory ran short; waiting for GPU memory" in task_status(client, large)["reason"]
+            # For a second, the agent first learns the trainer's new peak.
+            eventually(lambda: "memory ran short; waiting for GPU memory" in task_status(client, large)["reason"], 10)
             assert task_status(client, small)["attempts"] == 1
             leave(trainer)
         eventually(lambda: task_status(client, small)["state"] == "queued")

@@ -87,6 +87,28 @@ def test_a_kernel_that_runs_on_gets_the_shortest_slice_while_its_host_is_stopped
     eventually(lambda: slice_us() == SHORTEST_US, 2)
 
 
+def test_a_kernel_that_will_soon_end_is_not_made_to_crawl_through_a_long_computation(page, start):
+    """With the shortest slice it would not end, and each of its turns would cost the trainer a context switch."""
+    task = start(100_000, 1000)
+    task.slot.released = 1  # this driver's GPU would stop with the host
+    for _ in range(2):
+        lend(page, 0.01)
+        time.sleep(1.5)
+    Path("slices").write_text("")
+    lend(page, 0.02)
+    time.sleep(0.4)
+    assert Path("slices").read_text().split() == [str(LONG_US), str(DEFAULT_US)]
+
+
+@pytest.mark.parametrize("is_paused", [True, False])
+def test_with_no_bubble_in_sight_a_kernel_is_let_end(page, start, is_paused):
+    start(60_000_000, 1000)
+    lend(page, 0.02)
+    eventually(lambda: slice_us() == SHORTEST_US, 2)
+    page.freeze(1, is_paused)
+    eventually(lambda: slice_us() == DEFAULT_US, 0.3 if is_paused else 5)
+
+
 def test_time_spent_with_the_shortest_slice_is_no_overrun(page, start):
     task = start(1_500_000, 1000)
     lend(page, 0.05)

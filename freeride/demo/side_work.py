@@ -28,6 +28,7 @@ START_TIMEOUT_S = 600
 LONGEST_QUEUE_S = 0.08
 QUIET_S = 0.005
 LONGEST_KERNEL_S = 0.1
+LONGEST_DRAIN_S = 10
 
 
 class SideWork(Protocol):
@@ -125,6 +126,9 @@ class Submitted:
             page.fields.word = shut_word | OWNER  # with no doorbell, the task's host stays stopped
             if (now := _marks(slot)) != marks:
                 marks, moved_s = now, now_s
+            if now_s > start_s + LONGEST_DRAIN_S:
+                page.fields.word = shut_word
+                raise FreeRideError(f"the side task's queue did not run empty; its process is {process.status()}")
         page.fields.word = shut_word
         page.resign()
         return moved_s - start_s

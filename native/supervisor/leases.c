@@ -11,7 +11,7 @@
 
 /* A gated host may go on filling its queue for this long. After that it would only spin. */
 #define RUN_AHEAD_NS 5000000u
-/* Work that still runs this long after the safety margin has run out gets the shortest time slice. */
+/* Work that still runs this long after the safety margin has run out loses its long time slice. */
 #define DRAIN_PATIENCE_NS 500000u
 #define MOST_DRAIN_NS 3000000u
 /* The time that a task was given is brought up to date at least this often. */
@@ -33,6 +33,7 @@ typedef struct {
     uint64_t held_word, lease_end_ns; /* held_word is 0 outside a lease */
     uint64_t stop_at_ns, stopped_at_ns;
     drain_watch drain;
+    lease_end ended;
     accounts books;
 } enforcer;
 
@@ -103,6 +104,7 @@ static void after_lease(enforcer *self, uint64_t now_ns) {
     /* A drain in turns with the trainer says nothing about the safety margin that other bubbles need. */
     bool is_recorded = !self->page->takes_turns || slices_is_long(slot);
     self->drain = drain_begin(self->page, slot, fr_epoch(self->held_word), self->lease_end_ns, is_recorded);
+    self->ended = (lease_end){self->drain.closed_ns, !is_recorded || self->drain.closed_ns < self->lease_end_ns};
 }
 
 static uint64_t between_leases(enforcer *self, uint64_t now_ns, bool barred) {
@@ -111,10 +113,9 @@ static uint64_t between_leases(enforcer *self, uint64_t now_ns, bool barred) {
     uint64_t wake_ns = drain_poll(slot, &self->drain);
     uint64_t patience_ns = earlier(slot->lead_ns + DRAIN_PATIENCE_NS, MOST_DRAIN_NS);
     if (self->drain.active && now_ns < self->drain.closed_ns + patience_ns) return wake_ns;
-    slices_between_leases(self->page, slot, barred);
-    /* The drain would now last until the next bubble. What has been seen of it raises the margin a little. */
-    if (slices_is_shortest(slot)) drain_end(slot, &self->drain);
-    return wake_ns;
+    /* From here on, the drain is in turns with the trainer. What has been seen of it raises the margin a little. */
+    drain_end(slot, &self->drain);
+    return slices_between_leases(self->page, slot, self->ended, barred, now_ns);
 }
 
 /* Stops or resumes the task's processes. Returns when to look again. */

@@ -9,6 +9,16 @@
 /* A change of slice costs a bubble up to one turn of the trainer's. Only shorter bubbles than this feel that. */
 #define SHORT_BUBBLE_NS 100000000u
 #define LEASES_ON_ONE_STREAM 8u
+/* With the shortest slice a kernel barely advances, and the switches to it take about a fifth of the trainer's time
+ * until the next bubble. So it first has the driver's slice, at half of the GPU, until that has cost as much. */
+#define PATIENCE_PERCENT 40u
+#define TWO_TURNS_NS 6500000u
+/* Before a bubble this near, a long kernel costs less with the shortest slice than with any other. */
+#define SHORT_COMPUTATION_NS 50000000u
+#define LONGEST_COMPUTATION_NS 1000000000u
+#define OVERDUE_BUBBLE_NS 500000000u
+#define GAPS_COMPARED 8u
+#define LOOK_EVERY_NS 1000000u
 
 /* With the driver's slices, a task stands still for 2 ms in every 4. */
 #define CHECK_EVERY_NS 200000u
@@ -77,13 +87,41 @@ static unsigned process_count(fr_slot *slot) {
     return count;
 }
 
+/* The trainer's longest recent computation between two bubbles. */
+static uint64_t computation_ns(fr_page *page) {
+    uint64_t count = page->bubble_count, longest_ns = 0;
+    for (uint64_t i = count > GAPS_COMPARED ? count - GAPS_COMPARED : 1; i < count; i++) {
+        uint64_t open_ns = page->bubbles[i % FR_BUBBLE_RING].open_ns;
+        uint64_t earlier_close_ns = page->bubbles[(i - 1) % FR_BUBBLE_RING].close_ns;
+        if (open_ns > earlier_close_ns + longest_ns) longest_ns = open_ns - earlier_close_ns;
+    }
+    return longest_ns < LONGEST_COMPUTATION_NS ? longest_ns : LONGEST_COMPUTATION_NS;
+}
+
+/* How long after its lease work that is under way may go on with the driver's slice. */
+static uint64_t patience_ns(fr_page *page, progress seen, lease_end ended) {
+    if (!progress_is_busy(seen)) return seen.running && ended.was_abrupt ? TWO_TURNS_NS : 0;
+    uint64_t length_ns = computation_ns(page);
+    if (length_ns < SHORT_COMPUTATION_NS) return seen.running_long ? 0 : TWO_TURNS_NS;
+    return length_ns / 100 * PATIENCE_PERCENT;
+}
+
 /* A context that is held at the gate gives its slice up. One whose stream waits for another stream does not. */
-void slices_between_leases(fr_page *page, fr_slot *slot, bool is_barred) {
+uint64_t slices_between_leases(fr_page *page, fr_slot *slot, lease_end ended, bool is_barred, uint64_t now_ns) {
     count_the_streams(slot);
     progress seen = progress_read(slot);
+    uint64_t shortest_from_ns = ended.at_ns + patience_ns(page, seen, ended);
+    /* With no bubble in sight, a kernel had better end. One that never does is then found to overrun. */
+    uint64_t shortest_until_ns = shortest_from_ns + 2 * computation_ns(page) + OVERDUE_BUBBLE_NS;
+    bool must_end = progress_is_busy(seen) && (is_barred || now_ns >= shortest_until_ns);
+    if (must_end || now_ns < shortest_from_ns) {
+        set(page, 0);
+        return now_ns + LOOK_EVERY_NS;
+    }
     bool has_one_stream = !stream_changes || leases_on_one_stream >= LEASES_ON_ONE_STREAM;
     bool is_held = has_one_stream && seen.open == 1 && seen.waiting == 1 && !seen.waiting_elsewhere;
     bool keeps_its_slice = is_held && !is_barred && page->longest_ns < SHORT_BUBBLE_NS && process_count(slot) <= 1;
     if (!is_held && (seen.open || !has_one_stream)) set(page, SHORTEST_US);
     else if (!keeps_its_slice && !slices_is_shortest(slot)) set(page, 0);
+    return progress_is_busy(seen) ? shortest_until_ns : FR_FOREVER;
 }

@@ -4,10 +4,15 @@
 
 #include "progress.h"
 
+typedef struct {
+    uint64_t at_ns;
+    bool was_abrupt; /* it came early, or in turns with the trainer, so any of the task's streams may be under way */
+} lease_end;
+
 /* In a lease. It returns when to be called again. */
 uint64_t slices_in_lease(fr_page *page, fr_slot *slot, uint64_t word, uint64_t now_ns);
-/* Outside a lease, once the task's last work has had its time to end. */
-void slices_between_leases(fr_page *page, fr_slot *slot, bool is_barred);
+/* Outside a lease, once the safety margin has run out. It returns when to be called again. */
+uint64_t slices_between_leases(fr_page *page, fr_slot *slot, lease_end ended, bool is_barred, uint64_t now_ns);
 /* The task keeps the GPU for long enough that its work runs as it would alone. */
 bool slices_is_long(fr_slot *slot);
 /* The task's work barely advances while the trainer computes. */
