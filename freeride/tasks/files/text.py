@@ -1,27 +1,22 @@
 """Reads a text file in blocks of whole lines, whatever its compression, encoding and line ends."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from freeride import FreeRideError
-
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 def blocks(path: Path, block_characters: int, longest_line: int) -> Iterator[tuple[int, str]]:
     """Each block comes with the number of its first line. Bytes that are not UTF-8 pass through as surrogates."""
+    from xopen import xopen
+
     line = 1
     try:
-        with path.open("rb") as file:
-            opener = next((each for magic, each in _DECOMPRESSORS.items() if file.peek(8).startswith(magic)), None)
-            raw = opener(file) if opener else file
-            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")
+        # A file that is opened by its descriptor has no name, so xopen goes by the content alone.
+        with path.open("rb") as file, xopen(open(file.fileno(), "rb", closefd=False), "rb", threads=0) as raw:
+            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")  # type: ignore[attr-defined]
             while block := text.read(block_characters):
                 block += (rest := text.readline(longest_line))
                 quotes, most_characters = block.count('"'), len(block) + longest_line

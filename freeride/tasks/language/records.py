@@ -33,7 +33,7 @@ def check(records: Path, out: Path, batch: int, batch_tokens: int | None) -> Non
     checks.require(
         batch > 0 and (batch_tokens is None or batch_tokens > 0), "--batch and --batch-tokens must be 1 or more"
     )
-    checks.require_modules("llm", "torch", "transformers")
+    checks.require_modules("llm", "torch", "transformers", "xopen")
 
 
 def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

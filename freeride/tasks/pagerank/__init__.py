@@ -37,7 +37,7 @@ def check(
     checks.require(tolerance is None or 0 < tolerance < 1, "--tolerance must be above 0 and below 1")
     checks.require(iterations is None or 0 <= iterations < 2**62, "--iterations must be 0 or more")
     checks.column_choice(columns, 2)
-    checks.require_modules("tasks", "scipy", "pyarrow")
+    checks.require_modules("tasks", "scipy", "pyarrow", "xopen")
 
 
 @freeride.task

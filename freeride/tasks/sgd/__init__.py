@@ -40,7 +40,7 @@ def check(
     checks.require(0 < learning_rate < 1, "--learning-rate must be above 0 and below 1")
     checks.require(0 <= penalty < 10, "--penalty must be at least 0 and below 10")
     checks.column_choice(columns, 3)
-    checks.require_modules("tasks", "pyarrow")
+    checks.require_modules("tasks", "pyarrow", "xopen")
 
 
 @freeride.task
