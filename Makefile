@@ -17,10 +17,10 @@ NATIVE := $(wildcard native/*.* native/*/*.[ch])
 demo: $(VENV)/.demo
 	@$(BIN)/freeride demo
 
-dev: $(VENV)/.dev
+dev: $(VENV)/.dev $(VENV)/old-deepspeed
 
 # The tests start hundreds of processes, and where Python may not write bytecode each would compile the package again.
-test: $(VENV)/.dev
+test: dev
 	@$(BIN)/python -m compileall -q freeride bench
 	$(BIN)/pytest $(if $(LANE),--lane $(LANE) --durations 10)
 
@@ -44,6 +44,10 @@ endif
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml $(NATIVE)
 	$(if $(USE_UV),@$(PIP) uv && $(UV) $(EDITABLE) || )$(PIP) $(EDITABLE)
 	@touch $@
+
+# One test runs the hooks under it.
+$(VENV)/old-deepspeed: | $(VENV)/.dev
+	$(PIP) --no-deps --no-build-isolation --target $@ deepspeed==0.15.4
 
 COMMA := ,
 EDITABLE = --editable '.[$*$(if $(CUDA),$(COMMA)cuda$(CUDA))]'

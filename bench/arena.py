@@ -24,6 +24,12 @@ from freeride.errors import FreeRideError
 BLOCK_ITERATIONS = 10
 LEDGER_ITEMS = 350
 TIMEOUT_S = 120
+RANK_THAT_SAVES_ON_A_SIGNAL = """
+import io, signal, torch
+from freeride.demo import rank
+signal.signal(signal.SIGUSR1, lambda *_: torch.save(torch.ones(2), io.BytesIO()))
+rank.main()
+"""
 
 
 class Violation(Exception):
@@ -35,7 +41,7 @@ def check(condition: object, complaint: str) -> None:
         raise Violation(complaint)
 
 
-def _until(condition: Callable[[], object], complaint: str, timeout_s: float = TIMEOUT_S) -> None:
+def until(condition: Callable[[], object], complaint: str, timeout_s: float = TIMEOUT_S) -> None:
     deadline_s = time.monotonic() + timeout_s
     while not condition():
         check(time.monotonic() < deadline_s, complaint)
@@ -57,7 +63,7 @@ class Training:
         return self._pipeline.ranks
 
     def _start(self) -> None:
-        self._pipeline = Pipeline(self._plan)
+        self._pipeline = Pipeline(self._plan, program=("-c", RANK_THAT_SAVES_ON_A_SIGNAL))
         self._pipeline.warm_up()
         self._pipeline.order("save")
         self._alone = self._alone or self._pipeline.train(BLOCK_ITERATIONS, hooked=False)[1]
@@ -100,7 +106,7 @@ class Arena(contextlib.ExitStack):
         self._ledger_count = 0
         self.training = Training(dataclasses.replace(Plan.on_cores(self.devices), depth=1, micro_batches=1))
         self.callback(self.training.close)
-        _until(lambda: self.training.blocks, "the training does not advance with no agent")
+        until(lambda: self.training.blocks, "the training does not advance with no agent")
         self.start_agent()
 
     def start_agent(self) -> None:
@@ -127,7 +133,7 @@ class Arena(contextlib.ExitStack):
         """Raises Violation unless everything is as if the fault had not happened."""
         self._expected, self._ledgers = {}, {}
         task_id, moment = self.submit_ledger(), self.random.randrange(LEDGER_ITEMS - 60)
-        _until(lambda: (task := self.status(task_id))["pid"] and task["steps"] >= moment, "the task does not advance")
+        until(lambda: (task := self.status(task_id))["pid"] and task["steps"] >= moment, "the task does not advance")
         fault(self, task_id)
         for task in self.client.wait(*self._expected, timeout=TIMEOUT_S):
             state, reason = self._expected[task["id"]]
@@ -135,9 +141,9 @@ class Arena(contextlib.ExitStack):
         for path, items in self._ledgers.items():
             check(path.read_text().splitlines() == careless_tasks.ledger_lines(items), f"{path.name} is wrong")
         blocks = self.training.blocks
-        _until(lambda: self.training.complaint or self.training.blocks > blocks, "the training does not advance")
+        until(lambda: self.training.complaint or self.training.blocks > blocks, "the training does not advance")
         check(not self.training.complaint, str(self.training.complaint))
-        _until(lambda: not self._strays(), "a task's process is left over", timeout_s=5)
+        until(lambda: not self._strays(), "a task's process is left over", timeout_s=5)
         ours = psutil.Process().children(recursive=True)
         check(all(each.status() != psutil.STATUS_STOPPED for each in ours), "a process is left stopped")
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,16 @@ def forks(ctx: freeride.Context) -> None:
             while True:
                 pass
         os.wait()
+
+
+@freeride.task
+def has_a_child_with_its_own_environment(ctx: freeride.Context, pid_file: str) -> None:
+    """The first attempt waits to be killed."""
+    for _ in ctx.steps(range(0 if os.path.exists(pid_file) else 10**9)):
+        if not os.path.exists(pid_file):
+            child = subprocess.Popen(["/bin/sleep", "1000"], env={}, start_new_session=True)
+            Path(pid_file).write_text(f"{child.pid}\n")
+        time.sleep(0.002)
 
 
 @freeride.task

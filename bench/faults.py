@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 import msgpack
 import psutil
 import zmq
-from arena import Arena, check
+from arena import Arena, check, until
 
 from freeride.bus import messages
 from freeride.errors import FreeRideError
@@ -83,6 +84,50 @@ def stop_trainer(arena: Arena, _: str) -> None:
     rank.send_signal(signal.SIGSTOP)
     arena.pause_at_random()
     rank.send_signal(signal.SIGCONT)
+
+
+@fault
+def warn_every_process(arena: Arena, task_id: str) -> None:
+    """As a scheduler does before a job's time is up. The trainer saves a checkpoint when it gets SIGUSR1."""
+    task = psutil.Process(arena.status(task_id)["pid"])
+    number = arena.random.choice([signal.SIGUSR1, signal.SIGHUP])
+    for process in (arena.agent.process, task.parent(), task):
+        process.send_signal(number)
+    for _ in range(20):
+        arena.random.choice(arena.training.ranks).process.send_signal(signal.SIGUSR1)
+        time.sleep(arena.random.uniform(0, 0.02))
+    check(arena.agent.process.poll() is None, "the agent died")
+    (ended,) = arena.client.wait(task_id, timeout=120)
+    check(ended["attempts"] == 1, "the task had to start again")
+
+
+@fault
+def terminate_supervisor(arena: Arena, task_id: str) -> None:
+    _signal_task(arena, task_id, signal.SIGTERM, its_supervisor=True)
+
+
+@fault
+def kill_supervisor_of_a_family(arena: Arena, _: str) -> None:
+    (pid_file := arena.disk / "child").unlink(missing_ok=True)
+    task_id = arena.submit("has_a_child_with_its_own_environment", pid_file)
+    until(lambda: pid_file.exists() and pid_file.read_text(), "the task started no child")
+    child = psutil.Process(int(pid_file.read_text()))
+    _signal_task(arena, task_id, signal.SIGKILL, its_supervisor=True)
+    arena.client.wait(task_id, timeout=120)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        check(child.status() == psutil.STATUS_ZOMBIE, "the child outlived its task")
+
+
+@fault
+def remove_runtime_folder(arena: Arena, _: str) -> None:
+    """As systemd's RemoveIPC does. Every other time, the user then starts a second agent."""
+    first, starts = arena.agent, arena.agent.output().count("serving")
+    shutil.rmtree(arena.paths.live, ignore_errors=True)
+    if arena.random.random() < 0.5:
+        with contextlib.suppress(FreeRideError), contextlib.redirect_stderr(io.StringIO()):
+            arena.start_agent()  # it is refused if the first has been quicker
+    until(lambda: first.process.poll() is not None or first.output().count("serving") > starts, "the agent is deaf")
+    check(arena.agent.process.poll() is None, "no agent is left")
 
 
 @fault

@@ -1,6 +1,9 @@
 """Stock DeepSpeed on CPU, beside a real agent."""
 
 import dataclasses
+import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,13 +14,23 @@ from freeride.demo.plan import Plan
 from freeride.demo.processes import running_agent
 from tests.helpers import CORE
 
+OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
+
 
 @pytest.mark.parametrize(
-    ("stage", "micro_batches", "expected_units"),
-    [(1, 4, [1, 2, 1, 2]), pytest.param(2, 3, [2, 4], marks=pytest.mark.slow)],
+    ("stage", "micro_batches", "expected_units", "is_old"),
+    [
+        (1, 4, [1, 2, 1, 2], False),
+        pytest.param(1, 4, [1, 2, 1, 2], True, id="0.15.4"),
+        pytest.param(2, 3, [2, 4], False, marks=pytest.mark.slow),
+    ],
 )
-def test_every_wait_of_1f1b_becomes_a_forecast_bubble(paths, stage, micro_batches, expected_units):
+def test_every_wait_of_1f1b_becomes_a_forecast_bubble(paths, monkeypatch, stage, micro_batches, expected_units, is_old):
     """Of three stages, the middle one waits at the head, for its first gradient, in the cool-down and at the tail."""
+    if is_old:
+        if not (OLD_DEEPSPEED / "deepspeed-0.15.4.dist-info").exists():
+            pytest.skip("`make dev` installs the old DeepSpeed")
+        monkeypatch.setenv("PYTHONPATH", str(OLD_DEEPSPEED), prepend=os.pathsep)
     unit_s, devices = 0.1, [None] * 3
     with (
         running_agent([CORE]),

@@ -11,6 +11,7 @@ from tests.helpers import ROOT
 FAULTS = [
     *(f"{how}-{whom}" for how in ("kill", "stop") for whom in ("agent", "task", "supervisor", "trainer")),
     *("evict", "task-hangs", "task-forks", "task-floods-its-log", "task-eats-memory"),
+    *("warn-every-process", "terminate-supervisor", "kill-supervisor-of-a-family", "remove-runtime-folder"),
     *("full-disk", "full-shared-memory"),
     *(f"{kind}-messages" for kind in ("malformed", "oversized", "lost", "wrong-version")),
 ]

@@ -2,16 +2,18 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from freeride.bus import control
 from freeride.client import Client
-from tests.helpers import CORE, PROGRAMS, cli, eventually, write
+from tests.helpers import CORE, PROGRAMS, cli, eventually, is_gone, write
 
 LAUNCH = [sys.executable, "-m", "freeride", "launch", "--devices", CORE, "--"]
 pytestmark = pytest.mark.lane("sleepy")
@@ -57,6 +59,23 @@ def test_signals_and_the_exit_status_are_the_commands_own():
             process.stdout.readline()
             process.send_signal(number)
             assert process.wait() == expected
+
+
+@pytest.mark.parametrize("fault", ["killed", "folder removed"])
+def test_the_agent_comes_back_for_as_long_as_a_launch_needs_it(paths, fault):
+    command = [*LAUNCH, "sh", "-c", "echo started; read line"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+        job.stdout.readline()
+        if fault == "killed":
+            (pid,) = agents_of(paths)
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda: is_gone(pid))
+        else:
+            shutil.rmtree(paths.live)
+        eventually(lambda: cli("status").stdout.startswith("DEVICE"), 20)
+        time.sleep(0.6)  # it would have left by now, had it lost sight of the launch
+        assert len(agents_of(paths)) == 1
+        job.communicate("\n")
 
 
 def test_an_agent_that_already_runs_is_used_and_left(paths, request):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from freeride.bus.messages import SCHEMA_VERSION
-from freeride.report import accounts, wording
+from freeride.report import wording
 from freeride.units import format_size, format_steps
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
@@ -36,12 +36,8 @@ def print_table(header: list[str], rows: Iterable[Sequence[object]]) -> None:
     print(*table_lines(header, rows), sep="\n")
 
 
-def slowdown_cell(device: dict[str, Any]) -> str | None:
-    return "too noisy to tell" if accounts.is_too_noisy(device) else wording.slowdown(device)
-
-
 def _device_row(device: dict[str, Any]) -> list[object]:
-    slowdown = slowdown_cell(device)
+    slowdown = wording.slowdown(device)
     notes = [device["budget"], *[device["sharing"]] * (device["sharing"] != "isolated")]
     notes = [*filter(None, map(device.get, ("unhooked", "remark"))), *notes]
     if device["trainer"] and "guarded" in device and device["id"].startswith("GPU-"):

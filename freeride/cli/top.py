@@ -119,7 +119,7 @@ def _lines(view: dict[str, Any]) -> list[str]:
             [
                 *(each["id"][:12], each["stage"], _bar(each), wording.percent(each["bubble_share"])),
                 *(shown(each["mean_bubble_ms"], ".1f"), wording.percent(each["harvest"])),
-                output.slowdown_cell(each),
+                wording.slowdown(each),
                 None if each["room_bytes"] is None else format_size(each["room_bytes"]),
                 *(shown(each["watts"], ".0f"), each["unhooked"] or each["budget"] * each["trainer"]),
             ]

@@ -23,7 +23,6 @@ from freeride.report import accounts
 from freeride.store.records import FINAL_STATES
 from freeride.tasks import kernels
 from freeride.tasks.files import checks
-from freeride.tasks.files.pairs import MAX_FILE_BYTES
 
 MOST_CORES = 4
 MIN_PAIRS = 4
@@ -35,9 +34,9 @@ GRAPH_SCALE = {"cpu": 15, "cuda": 20}
 def run(backend: str | None, graph: Path | None) -> dict[str, Any]:
     backend = str(backend or ("cuda" if devices.visible_gpus() else "cpu"))
     if graph is not None:
-        checks.require_file(graph, MAX_FILE_BYTES)
+        checks.require_file(graph, checks.MAX_TEXT_BYTES)
     plan = _plan(backend)
-    checks.require_modules("demo", "torch", "deepspeed", "scipy")
+    checks.require_modules("demo", "torch", "deepspeed", "scipy", "pyarrow", "xopen")
     if backend == "cuda":
         kernels.require_cupy()
 

@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
-from freeride.tasks.files import checks, formats, layout, text
+from freeride.tasks.files import formats, layout, text
 
-MAX_FILE_BYTES = checks.MAX_TEXT_BYTES
 BLOCK_CHARACTERS = 2**20
 LONGEST_LINE = 2**16
 _PLAIN_INTEGER = r"^(0|[1-9]\d{0,17})$"
