@@ -27,6 +27,7 @@ TIMEOUT_S = 120
 RANK_THAT_SAVES_ON_A_SIGNAL = """
 import io, signal, torch
 from freeride.demo import rank
+torch.save(torch.ones(2), io.BytesIO())  # the first save imports a module, which a nested handler would find half done
 signal.signal(signal.SIGUSR1, lambda *_: torch.save(torch.ones(2), io.BytesIO()))
 rank.main()
 """

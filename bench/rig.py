@@ -22,7 +22,7 @@ from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
 from freeride.demo.processes import private_directory, running_agent
 from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled, long_wait
-from freeride.hooks.forecast import WORTH_LENDING_NS
+from freeride.hooks.waits import WORTH_LENDING_NS
 
 MANAGED_CONTROLS = ("freeride", "whole-steps", "sigstop")
 CONTROLS = (*MANAGED_CONTROLS, "none", "mps")

@@ -1,6 +1,6 @@
 import pytest
 
-from freeride.hooks.forecast import Site, TransferTime
+from freeride.hooks.waits import Site, TransferTime
 
 pytestmark = pytest.mark.lane("untimed")
 MS = 10**6

@@ -1,3 +1,5 @@
+import ctypes
+import subprocess
 import time
 
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from freeride.bus import native
 from freeride.bus.page import Page, Role
 from freeride.errors import ProtocolError
+from tests.helpers import ROOT
 
 SECOND_NS = 10**9
 ACTIONS = ["open", "close", "grant", "revoke", "heirs", "lend", "pass on", "freeze", "thaw"]
@@ -98,3 +101,29 @@ def test_a_page_of_another_version_is_refused(page):
     page.fields.version += 1
     with pytest.raises(ProtocolError, match="another version"):
         Page(page.path)
+
+
+def test_every_field_and_constant_of_the_mirror_is_where_the_header_has_it(tmp_path):
+    structures = {
+        "fr_bubble": native.BubbleFields,
+        "fr_drain": native.DrainFields,
+        "fr_iteration": native.IterationFields,
+        "fr_gpu_user": native.GpuUserFields,
+        "fr_lane": native.LaneFields,
+        "fr_slot": native.SlotFields,
+        "fr_page": native.PageFields,
+    }
+    checks = [f"FR_{name} == {value}u" for name, value in vars(native).items() if name.isupper() and type(value) is int]
+    for name, mirror in structures.items():
+        checks.append(f"sizeof({name}) == {ctypes.sizeof(mirror)}")
+        for field, _ in mirror._fields_:
+            checks.append(f"offsetof({name}, {field}) == {getattr(mirror, field).offset}")
+            checks.append(f"sizeof((({name} *)0)->{field}) == {getattr(mirror, field).size}")
+    lines = [
+        "#include <stddef.h>",
+        '#include "page/page.h"',
+        *(f'_Static_assert({each}, "{each}");' for each in checks),
+    ]
+    command = ["cc", "-fsyntax-only", f"-I{ROOT}/native", "-xc", "-"]
+    result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

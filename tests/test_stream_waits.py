@@ -5,8 +5,7 @@ import random
 import pytest
 
 from freeride.hooks import waits
-from freeride.hooks.forecast import Site, TransferTime
-from freeride.hooks.waits import Arrival, Close, Offer, Revise, Sharing, StreamWait, Transfer
+from freeride.hooks.waits import Arrival, Close, Offer, Revise, Sharing, Site, StreamWait, Transfer, TransferTime
 
 pytestmark = pytest.mark.lane("untimed")
 MS = 10**6

@@ -83,7 +83,7 @@ def test_a_stream_that_is_being_captured_is_left_alone(client):
         for _ in range(3):
             freeride.step()
         print(torch.cuda.current_stream().mock_calls.count(mock.call.query()), torch.cuda.Event.call_count)
-        print(lender_for(CORE).link().page.fields.iteration_count)
+        print(lender_for(CORE).timeline().page.fields.iteration_count)
     """)
     assert result.stdout.split() == ["0", "0", "2"]
 
@@ -109,3 +109,31 @@ def test_a_whole_iteration_is_captured_with_its_marks_and_waits():
             print(count.item(), lender_for(default_device()).failure)
         """)
     assert result.stdout == "2.0 None\n"
+
+
+def test_a_batch_is_not_lost_when_a_handler_raises_as_its_bubble_closes(client):
+    result = run_trainer("""
+        import signal, torch
+        from freeride.hooks.lender import Lender
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self):
+                return 3
+            def __getitem__(self, index):
+                time.sleep(0.05)
+                return index
+        def interrupt(*_):
+            raise TimeoutError
+        def end_once_interrupted(*arguments, end=Lender.end):
+            Lender.end = end
+            signal.raise_signal(signal.SIGUSR1)
+        os.environ["FREERIDE_DEVICE"] = CORE
+        freeride.attach()
+        batches = iter(torch.utils.data.DataLoader(Slow(), num_workers=1, timeout=5))
+        signal.signal(signal.SIGUSR1, interrupt)
+        Lender.end = end_once_interrupted
+        try:
+            next(batches)
+        except TimeoutError:
+            print([batch.item() for batch in batches])
+    """)
+    assert result.stdout == "[0, 1, 2]\n", result.stderr

@@ -25,10 +25,10 @@ from freeride.demo import rank
 from freeride.demo.engine import DeepSpeedTrainer, Trainer
 from freeride.demo.plan import Plan
 from freeride.demo.side_work import long_wait
-from freeride.hooks.forecast import Sites
 from freeride.hooks.lender import lender_for
 from freeride.hooks.patches import Patches
 from freeride.hooks.peers.notifications import Peers
+from freeride.hooks.waits import Sites
 from freeride.hooks.watcher import watcher
 
 SPREAD = 0.5

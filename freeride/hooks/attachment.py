@@ -3,7 +3,7 @@
 import sys
 
 from freeride.errors import FreeRideError
-from freeride.hooks import notes, setting, shield
+from freeride.hooks import notes, setting, signals
 from freeride.hooks.adapters import deepspeed, megatron, pipelining, stalls
 from freeride.hooks.lender import Lender, warn_once
 from freeride.hooks.patches import Patches
@@ -28,7 +28,7 @@ class Hooks:
             self._install(engine)
         except Exception as error:
             self._patches.undo()
-            shield.pass_on_if_the_trainers(error)
+            signals.pass_on_if_the_trainers(error)
             self._reason = str(error) if isinstance(error, FreeRideError) else f"attach() failed with {error!r}"
             report_unhooked(self._reason)
             return
@@ -75,7 +75,7 @@ def _watching(patches: Patches) -> None:
 
 def report_unhooked(reason: str) -> None:
     warn_once(reason)
-    with shield.ignoring(Exception):
+    with signals.ignoring(Exception):
         notes.publish(setting.default_device(), unhooked=reason)
 
 

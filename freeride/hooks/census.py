@@ -35,8 +35,8 @@ class Census:
         self._sort_as("drain")
         self._trains, self._has_computed, self._has_turned = trains, False, False
         self._batches += 1
-        if self._batches == WARM_UP_BATCHES + 1 and (link := self._lender.link()):
-            self._lender.then(lambda: self._start_again(link.page.fields.bubble_total_ns))
+        if self._batches == WARM_UP_BATCHES + 1 and (timeline := self._lender.timeline()):
+            self._lender.then(lambda: self._start_again(timeline.page.fields.bubble_total_ns))
 
     def compute(self, *, is_backward: bool) -> None:
         """A wait's kind is known only once the work after it is."""
@@ -45,12 +45,12 @@ class Census:
         self._has_computed, self._has_turned = True, self._has_turned or is_backward
 
     def before_wait(self) -> None:
-        if link := self._lender.link():
-            self._lender.then(lambda: setattr(self, "_idle_before_ns", link.page.fields.bubble_total_ns))
+        if timeline := self._lender.timeline():
+            self._lender.then(lambda: setattr(self, "_idle_before_ns", timeline.page.fields.bubble_total_ns))
 
     def after_wait(self, kind: str | None = None) -> None:
-        if link := self._lender.link():
-            self._lender.then(lambda: self._measure(link.page.fields.bubble_total_ns, kind))
+        if timeline := self._lender.timeline():
+            self._lender.then(lambda: self._measure(timeline.page.fields.bubble_total_ns, kind))
 
     def _sort_as(self, kind: str) -> None:
         self._lender.then(partial(self._sort, kind if self._trains else "evaluation"))

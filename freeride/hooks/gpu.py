@@ -49,6 +49,7 @@ class GpuQueue:
     def __init__(self, index: int, on_error: Callable[[Exception], None]) -> None:
         self._cuda = sys.modules["torch"].cuda
         self.index = index
+        self.has_stream_waits = False  # as under NCCL, where the host does not wait with the GPU
         self._on_error = on_error
         # An action stays here until it has run. One append queues it, so no exception can leave it half queued.
         self._pending: deque[tuple[Any, list[Any], Callable[[], object]]] = deque()

@@ -1,31 +1,30 @@
 """Turns a trainer's waits into bubbles, and never waits for an agent.
 
-Its methods may raise, so the trainer's thread calls them through shield.call(), with fail() to take the failure.
+Its methods may raise, so the trainer's thread calls them through shielded(), with fail() to take the failure.
 """
 
 import logging
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import monotonic_ns
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from freeride.bus import native
 from freeride.bus.devices import core_of
 from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
-from freeride.hooks import gpu, notes, shield
-from freeride.hooks.forecast import Sites
-from freeride.hooks.iterations import Iterations
-from freeride.hooks.link import Link, former_pages
-from freeride.hooks.timeline import Timeline
-from freeride.hooks.waits import ANCHOR_NS, Sharing, StreamWait, Transfer, Wait
+from freeride.hooks import gpu, notes, signals
+from freeride.hooks.timeline import Timeline, former_pages
+from freeride.hooks.waits import Sharing, Sites, StreamWait, Transfer, Wait
 
 LOOK_FOR_AGENT_NS = 100_000_000
 CHECK_AGENT_NS = 500_000_000
-REPORT_MEMORY_NS = 250_000_000
 NEVER_NS = 2**63
+
+Result = TypeVar("Result")
 
 log = logging.getLogger("freeride")
 _warned: set[str] = set()
@@ -35,6 +34,34 @@ def warn_once(reason: str) -> None:
     if reason not in _warned:
         _warned.add(reason)
         log.warning("FreeRide lends nothing, and training goes on: %s", reason)
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        # It says that this thread is in the hooks. Unlike a flag, no exception can leave it set.
+        self.inside: Any = threading.RLock()
+
+
+_thread = _ThreadState()
+
+
+def shielded(
+    on_failure: Callable[[Exception], object], action: Callable[..., Result], *arguments: Any
+) -> Result | None:
+    """The way into the hooks, from which only a signal handler's own exception reaches the trainer.
+
+    None if `action` failed, or if a signal handler has interrupted the hooks and come into them again.
+    """
+    inside = _thread.inside
+    if inside._is_owned():
+        return None
+    with inside:
+        try:
+            return action(*arguments)
+        except Exception as error:
+            signals.pass_on_if_the_trainers(error)
+            on_failure(error)
+    return None
 
 
 class Ticket:
@@ -57,11 +84,9 @@ class Lender:
         self.device = device
         self._gpu: gpu.GpuQueue | None = None
         self._sites = Sites()
-        self._iterations = Iterations()
         self._timeline: Timeline | None = None
         self._hosts_wait: _HostsWait | None = None
-        self._check_at_ns = self._report_at_ns = self._users = 0
-        self._runs_ahead = False
+        self._check_at_ns = self._users = 0
 
     def acquire(self) -> None:
         self._users += 1
@@ -72,41 +97,35 @@ class Lender:
         if not self._users:
             if self._gpu:
                 self._gpu.let_finish()  # its last waits may still be ahead of the GPU
-            self._drop_link()
+            self._end_timeline()
 
-    def link(self) -> Link | None:
+    def timeline(self) -> Timeline | None:
         """None unless this trainer's waits are wanted."""
-        timeline = self._wanted_timeline()
-        return timeline.link if timeline else None
-
-    def _wanted_timeline(self) -> Timeline | None:
         if monotonic_ns() >= self._check_at_ns:
             self._check_agent()
         timeline = self._timeline
-        if timeline is None or not timeline.link.lends or timeline.link.page.fields.paused:
+        if timeline is None or not timeline.lends or timeline.page.fields.paused:
             return None
         return timeline
 
     def mark_iteration(self, number: int, marker: object = None) -> None:
         """The trainer's iteration `number` begins. An engine gives itself as `marker`, and step() then has no say."""
-        self._wanted_timeline()
+        self.timeline()
         if (timeline := self._timeline) is None:
             return
-        link, iterations = timeline.link, self._iterations
-
-        def mark() -> None:
-            if link.lends:
-                iterations.mark(link.page, number, monotonic_ns(), marker)
-
-        if self._runs_ahead:
+        mark = partial(timeline.mark_iteration, number, marker)
+        if self._runs_ahead():
             self.when_reached(mark)
         else:
             mark()
 
+    def _runs_ahead(self) -> bool:
+        return self._gpu is not None and self._gpu.has_stream_waits
+
     def follow(self, gpu_index: int) -> gpu.GpuQueue:
         """The trainer's waits are on this GPU's stream, and its host runs ahead of them."""
-        self._runs_ahead = True
         self._gpu = self._gpu or gpu.GpuQueue(gpu_index, self.fail)
+        self._gpu.has_stream_waits = True
         return self._gpu
 
     def then(self, action: Callable[[], object]) -> None:
@@ -123,21 +142,21 @@ class Lender:
 
     def has_tasks(self) -> bool:
         timeline = self._timeline
-        return timeline is not None and bool(timeline.link.page.fields.heirs)
+        return timeline is not None and bool(timeline.page.fields.heirs)
 
     def takes_turns(self) -> bool:
         """Whether a task takes turns with this trainer's spinning kernels. Its waits must then be timed exactly."""
         timeline = self._timeline
-        if timeline is None or not self._runs_ahead:
+        if timeline is None or not self._runs_ahead():
             return False
-        return self.has_tasks() and not timeline.link.page.fields.shares_mps
+        return self.has_tasks() and not timeline.page.fields.shares_mps
 
     def _may_begin(self, key: Hashable) -> Timeline | None:
         """Waits may be nested, and the outermost counts. But no wait lies within itself, so that one has ended."""
         hosts_wait = self._hosts_wait
         if hosts_wait and (hosts_wait.key == key or hosts_wait.ticket() is None):
             self._abandon(hosts_wait)
-        return None if self._hosts_wait else self._wanted_timeline()
+        return None if self._hosts_wait else self.timeline()
 
     def begin(self, ticket: Ticket, key: Hashable, expected_ns: int = 0) -> None:
         """For a wait that blocks the host."""
@@ -160,7 +179,7 @@ class Lender:
         """
         if (timeline := self._may_begin(key)) is None:
             return False
-        fields = timeline.link.page.fields
+        fields = timeline.page.fields
         has_slices = fields.time_slices in (native.SLICES_UNTESTED, native.SLICES_WORK)
         wait = StreamWait(self._sites[key], own, others, Sharing(bool(fields.shares_mps), has_slices))
         self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket), key)
@@ -206,11 +225,8 @@ class Lender:
 
     def _arrive(self, wait: Wait, timeline: Timeline) -> None:
         timeline.arrive(wait)
-        # In a long wait, this costs the trainer nothing.
-        is_long = wait.forecast.length_ns >= ANCHOR_NS or wait.forecast.is_erratic
-        if self._gpu and is_long and wait.start_ns >= self._report_at_ns:
-            self._report_at_ns, fields = wait.start_ns + REPORT_MEMORY_NS, timeline.link.page.fields
-            fields.reserved_bytes, fields.peak_reserved_bytes = gpu.reserved_bytes(self._gpu.index)
+        if self._gpu:
+            timeline.report_memory(wait, partial(gpu.reserved_bytes, self._gpu.index))
 
     def _gpu_queue(self) -> gpu.GpuQueue | None:
         may_have_one = self._gpu is None and core_of(self.device) is None
@@ -223,25 +239,25 @@ class Lender:
             return
         try:
             if self._timeline is not None and not self._timeline.is_current():
-                self._drop_link()
-            if self._timeline is None and (link := Link.find(self.paths, self.device)):
-                self._timeline = Timeline(link, self)
-                self._timeline.start()
+                self._end_timeline()
+            if self._timeline is None and (timeline := Timeline.find(self.paths, self.device, self)):
+                self._timeline = timeline
+                timeline.start()
         except (FreeRideError, OSError) as error:  # another agent may come that we can talk to
-            shield.pass_on_if_the_trainers(error)
+            signals.pass_on_if_the_trainers(error)
             warn_once(str(error))
         self._check_at_ns = monotonic_ns() + (CHECK_AGENT_NS if self._timeline else LOOK_FOR_AGENT_NS)
 
-    def _drop_link(self) -> None:
+    def _end_timeline(self) -> None:
         if timeline := self._timeline:
             timeline.end()
-        self._timeline, self._iterations = None, Iterations()
+        self._timeline = None
 
     def fail(self, error: Exception) -> None:
         self.failure = f"the hooks failed with {error!r}"
         self._check_at_ns = NEVER_NS
-        with shield.ignoring(Exception):
-            self._drop_link()
+        with signals.ignoring(Exception):
+            self._end_timeline()
         warn_once(self.failure)
         notes.publish(self.device, unhooked=self.failure)
 

@@ -3,10 +3,10 @@
 import os
 import sys
 
-from freeride.hooks import gpu, setting, shield
-from freeride.hooks.forecast import MOST_PLACES
-from freeride.hooks.lender import Lender, Ticket, lender_for, warn_once
+from freeride.hooks import gpu, setting, signals
+from freeride.hooks.lender import Lender, Ticket, lender_for, shielded, warn_once
 from freeride.hooks.patches import Patches
+from freeride.hooks.waits import MOST_PLACES
 
 MAX_EXPECTED_S = 86400
 
@@ -26,7 +26,7 @@ def step() -> None:
     _iteration += 1
     for lender in set(_lenders.values()):
         if lender is not None:
-            shield.call(lender.fail, lender.mark_iteration, _iteration)
+            shielded(lender.fail, lender.mark_iteration, _iteration)
 
 
 def marks_iterations() -> bool:
@@ -52,7 +52,7 @@ def _acquire(device: object) -> Lender | None:
         lender = lender_for(setting.default_device() if device is None else setting.named_device(device))
         lender.acquire()
     except Exception as error:
-        shield.pass_on_if_the_trainers(error)
+        signals.pass_on_if_the_trainers(error)
         warn_once(str(error))
         return None
     return lender
@@ -73,7 +73,7 @@ class bubble:
 
     def __init__(self, device: object = None, expected_s: float | None = None) -> None:
         self._ticket: Ticket | None = None
-        self._lender = shield.call(_refuse, self._find_lender, device, expected_s)
+        self._lender = shielded(_refuse, self._find_lender, device, expected_s)
 
     def _find_lender(self, device: object, expected_s: float | None) -> Lender | None:
         self._expected_ns = 0 if expected_s is None else max(1, int(min(expected_s, MAX_EXPECTED_S) * 1e9))
@@ -87,10 +87,10 @@ class bubble:
             _position += 1
         if lender := self._lender:
             ticket = Ticket()
-            shield.call(lender.fail, lender.begin, ticket, key, self._expected_ns)
+            shielded(lender.fail, lender.begin, ticket, key, self._expected_ns)
             self._ticket = ticket
 
     def __exit__(self, *exception: object) -> None:
         ticket, self._ticket = self._ticket, None
         if ticket and (lender := self._lender):
-            shield.call(lender.fail, lender.end, ticket)
+            shielded(lender.fail, lender.end, ticket)

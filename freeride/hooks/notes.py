@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from freeride.bus import notes
 from freeride.bus.paths import Paths, require_private
 from freeride.errors import FreeRideError
-from freeride.hooks import shield
+from freeride.hooks import signals
 
 LOOK_FOR_AGENT_S = 1.0
 
@@ -47,7 +47,7 @@ _publishers: list[_Publisher] = []
 
 def publish(device: str, **facts: Any) -> None:
     """The facts are those of bus.notes.FACTS, and None withdraws one. Never raises, and never blocks."""
-    with shield.ignoring(Exception):
+    with signals.ignoring(Exception):
         if not _publishers:
             _publishers.append(_Publisher())
         _publishers[0].update(device, facts)

@@ -4,7 +4,7 @@ import os
 import threading
 
 from freeride.errors import FreeRideError
-from freeride.hooks import shield
+from freeride.hooks import signals
 
 # The hooks hold about a dozen for each device.
 SPARE_DESCRIPTORS = 48
@@ -24,7 +24,7 @@ def require_spare() -> None:
 
 def _has_descriptors() -> bool:
     """It counts them, since opening that many could make an open() fail in another thread."""
-    with shield.ignoring(OSError):
+    with signals.ignoring(OSError):
         return os.sysconf("SC_OPEN_MAX") - len(os.listdir("/proc/self/fd")) >= SPARE_DESCRIPTORS
     return False
 
@@ -36,7 +36,7 @@ def _has_threads() -> bool:
         with finish:
             pass
 
-    with finish, shield.ignoring(RuntimeError):
+    with finish, signals.ignoring(RuntimeError):
         for _ in range(SPARE_THREADS):
             thread = threading.Thread(target=wait, daemon=True)
             thread.start()

@@ -5,15 +5,32 @@ here. Each takes the lock, asks the current wait what to do, and does it to the 
 """
 
 import contextlib
+import ctypes
+import functools
+import logging
+import os
 import queue
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from time import monotonic_ns
 from typing import Protocol
 
-from freeride.hooks.link import Link
-from freeride.hooks.waits import Close, Command, Offer, Revise, Wait
+import zmq
+
+from freeride.bus import events, messages
+from freeride.bus.devices import core_of
+from freeride.bus.page import Page, Role, has_agent
+from freeride.bus.paths import Paths, require_private
+from freeride.hooks import resources, signals
+from freeride.hooks.iterations import Iterations
+from freeride.hooks.waits import ANCHOR_NS, Close, Command, Offer, Revise, Wait
 
 LOOK_FOR_STALLS_NS = 100_000_000
+REPORT_MEMORY_NS = 250_000_000
+
+# Their locks tell the agent that this process, though detached, still has its memory.
+former_pages: dict[Path, Page] = {}
 
 
 class Owner(Protocol):
@@ -27,42 +44,97 @@ class Owner(Protocol):
 
 
 class Timeline:
-    """It lasts as long as its link to an agent."""
+    """It lasts for as long as the trainer is attached and its agent lives."""
 
-    def __init__(self, link: Link, owner: Owner) -> None:
-        self.link = link
+    def __init__(self, page: Page, paths: Paths, device: str, owner: Owner) -> None:
+        self.page = page
+        self.lends = self._has_started = False
+        self._is_gpu = core_of(device) is None
+        self._owner = owner
         self._lock = threading.RLock()
         self._current: Wait | None = None
-        self._anchor_ns = 0
+        self._anchor_ns = self._report_at_ns = 0
+        self._iterations = Iterations()
         self._wake = queue.SimpleQueue[bool]()  # False ends the timer
-        self._owner = owner
-        self._has_started = False
+        self._socket = events.connect_publisher(paths.events_endpoint)
+        # Past pyzmq's Python wrapper, which costs as much again when the caches are cold.
+        self._send = super(zmq.Socket, self._socket).send
+        self._encode = messages.bubble_encoder(device)
+
+    @classmethod
+    def find(cls, paths: Paths, device: str, owner: Owner) -> "Timeline | None":
+        with signals.ignoring(FileNotFoundError):
+            require_private(paths.live)
+            if has_agent(path := paths.page(device)):
+                resources.require_spare()
+                return cls(Page(path), paths, device, owner)
+        return None
 
     def start(self) -> None:
         threading.Thread(target=self._keep_time, name="freeride-timer", daemon=True).start()
-        self.link.claim()
+        self._claim()
         self._has_started = True
+
+    def _claim(self) -> None:
+        """With two trainers on a device, one's wait is not idle time. Neither lends it."""
+        page, fields = self.page, self.page.fields
+        if not page.claim(Role.TRAINER):
+            page.claim(Role.RIVAL)
+            return
+        page.start_afresh()
+        if fields.trainer_pid != os.getpid():
+            fields.marks_iterations = fields.reserved_bytes = fields.peak_reserved_bytes = 0
+            fields.trainer_pid = os.getpid()
+        fields.is_guarded = _is_guarded()
+        self.lends = True
+        if self._is_gpu and not fields.is_guarded:
+            _say_how_to_get_the_guard()
 
     def is_current(self) -> bool:
         """Not if a signal handler's exception cut start() or end() short."""
-        return self._has_started and self.link.is_current()
+        is_held = self.page.is_claimed_by_another
+        return self._has_started and is_held(Role.AGENT) and (self.lends or is_held(Role.TRAINER))
 
     def disown(self) -> None:
         """In a forked child, which a signal handler may have made in the middle of any of these methods."""
         self._lock = threading.RLock()
-        self.link.lends = False
-        self.link.page.resign()
+        self.lends = False
+        self.page.resign()
 
     def end(self) -> None:
         self._has_started = False
         with self._lock:
             self._current = None
-            self.link.drop()
+            self._leave_the_page()
         self._wake.put(False)
+
+    def _leave_the_page(self) -> None:
+        if self.lends:
+            self.page.start_afresh()
+        self.lends = False
+        self._socket.close()
+        self.page.claim(Role.FORMER)
+        self.page.give_up(Role.TRAINER)
+        self.page.give_up(Role.RIVAL)
+        earlier = former_pages.get(self.page.path)
+        if earlier and earlier is not self.page:
+            earlier.resign()
+        former_pages[self.page.path] = self.page
+
+    def mark_iteration(self, number: int, marker: object) -> None:
+        if self.lends:
+            self._iterations.mark(self.page, number, monotonic_ns(), marker)
+
+    def report_memory(self, wait: Wait, read_bytes: Callable[[], tuple[int, int]]) -> None:
+        """Only in a long wait, where it costs the trainer nothing."""
+        is_long = wait.forecast.length_ns >= ANCHOR_NS or wait.forecast.is_erratic
+        if is_long and wait.start_ns >= self._report_at_ns:
+            self._report_at_ns = wait.start_ns + REPORT_MEMORY_NS
+            self.page.fields.reserved_bytes, self.page.fields.peak_reserved_bytes = read_bytes()
 
     def arrive(self, wait: Wait) -> None:
         with self._lock:
-            if wait.is_over or not self.link.lends:
+            if wait.is_over or not self.lends:
                 return
             self._current = wait
             self._carry_out(wait, wait.arrive(monotonic_ns(), self._anchor_ns))
@@ -75,29 +147,39 @@ class Timeline:
     def leave(self, wait: Wait, *, learn: bool = True) -> None:
         """It may be called again, after an exception has cut it short."""
         with self._lock:
-            had_a_lease = wait.is_open and bool(self.link.page.owner)
+            had_a_lease = wait.is_open and bool(self.page.owner)
             self._carry_out(wait, Close())
             if self._current is wait:
                 self._current = None
             was_over, wait.is_over = wait.is_over, True
-            if learn and not was_over and self.link.lends:
+            if learn and not was_over and self.lends:
                 now_ns = monotonic_ns()
                 if wait.leave(now_ns, had_a_lease=had_a_lease):
                     self._anchor_ns = now_ns
 
     def _carry_out(self, wait: Wait, command: Command) -> None:
-        if not self.link.lends:
+        if not self.lends:
             return
         if isinstance(command, Offer):
             wait.is_open = True
-            self.link.offer(command)
+            self._offer(command)
         elif isinstance(command, Revise):
-            self.link.page.revise(command.end_ns)
+            self.page.revise(command.end_ns)
         elif isinstance(command, Close) and wait.is_open:
-            self.link.page.close()
+            self.page.close()
             wait.is_open = False
         if wait.look_at_ns:
             self._wake.put(True)
+
+    def _offer(self, offer: Offer) -> None:
+        page, fields, forecast_ns = self.page, self.page.fields, offer.forecast_ns
+        fields.erratic_after_ns, fields.transfer_ns = offer.erratic_after_ns, offer.transfer_ns
+        fields.takes_turns, fields.is_notified = offer.takes_turns, offer.is_notified
+        fields.slice_us = offer.slice_ns // 1000
+        epoch = fields.word >> 32
+        if open_ns := page.open(epoch, forecast_ns):
+            self._send(self._encode(epoch + 1, open_ns, forecast_ns))
+            page.announce()
 
     def _keep_time(self) -> None:
         try:
@@ -126,3 +208,16 @@ class Timeline:
             with self._lock:
                 if wait is self._current and wait.has_stalled(monotonic_ns()):
                     self._carry_out(wait, wait.lend_the_stall(monotonic_ns()))
+
+
+@functools.cache
+def _say_how_to_get_the_guard() -> None:
+    logging.getLogger("freeride").warning(
+        "FreeRide cannot guard this trainer's GPU memory, so a sudden rise in it can fail beside a side task. "
+        "Put `freeride launch --` in front of the command."
+    )
+
+
+def _is_guarded() -> bool:
+    process = ctypes.CDLL(None)
+    return hasattr(process, "fr_guard_is_active") and ctypes.c_bool.in_dll(process, "fr_guard_is_active").value

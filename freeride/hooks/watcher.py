@@ -12,11 +12,10 @@ from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from freeride.errors import FreeRideError
-from freeride.hooks import census, notes, shield
-from freeride.hooks.forecast import MOST_PLACES, TransferTime
-from freeride.hooks.lender import Lender, Ticket
+from freeride.hooks import census, notes, signals
+from freeride.hooks.lender import Lender, Result, Ticket, shielded
 from freeride.hooks.peers.notifications import Address, Peers
-from freeride.hooks.waits import Arrival, Transfer
+from freeride.hooks.waits import MOST_PLACES, Arrival, Transfer, TransferTime
 
 # Notifications are asked for only while some wait of the last batches could use them.
 LISTEN_FOR_BATCHES = 32
@@ -77,11 +76,11 @@ class Watcher:
         # Streams then share one queue, and an event that is recorded after a call comes only once that has ended.
         self._has_one_connection = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
 
-    def shielded(self, action: Callable[..., shield.Result], *arguments: Any) -> shield.Result | None:
+    def shielded(self, action: Callable[..., Result], *arguments: Any) -> Result | None:
         lender = self.lender
         if lender is None or lender.failure is not None:
             return None
-        return shield.call(lender.fail, action, *arguments)
+        return shielded(lender.fail, action, *arguments)
 
     def begin_batch(self, lender: Lender, kind: str, find_stage: Callable[[], int] | None = None) -> None:
         """Every rank of the job must count the same batches, or their notifications pass each other by."""
@@ -91,8 +90,8 @@ class Watcher:
 
     def _prepare_batch(self, lender: Lender, find_stage: Callable[[], int] | None) -> None:
         batch = self._batch
-        batch.is_linked = lender.link() is not None
-        with shield.ignoring(FreeRideError):  # descriptors are short
+        batch.is_linked = lender.timeline() is not None
+        with signals.ignoring(FreeRideError):  # descriptors are short
             batch.peers = self._peers_of(lender)
             batch.listens = batch.is_linked and (lender.takes_turns() or batch.number <= self._listen_until_batch)
             batch.is_heard = batch.peers.transport.refresh(listen=batch.listens)
@@ -100,7 +99,7 @@ class Watcher:
             batch.thread = self.home_thread
         if batch.is_linked and find_stage and self._has_told_its_stage is not lender:
             self._has_told_its_stage = lender
-            with shield.ignoring(Exception):  # it is only a label
+            with signals.ignoring(Exception):  # it is only a label
                 notes.publish(lender.device, stage=int(find_stage()))
         batch.profile = census.of(lender) if batch.is_linked else None
         if batch.profile:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from freeride.hooks.forecast import WORTH_LENDING_NS
+from freeride.hooks.waits import WORTH_LENDING_NS
 from freeride.pipeline.simulator import Timeline
 
 SHORTEST_BUBBLE_MS = WORTH_LENDING_NS / 1e6

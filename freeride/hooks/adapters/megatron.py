@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 from freeride.errors import FreeRideError
-from freeride.hooks import manual, shield
+from freeride.hooks import manual
 from freeride.hooks.adapters import distributed
-from freeride.hooks.lender import warn_once
+from freeride.hooks.lender import shielded, warn_once
 from freeride.hooks.patches import Patches
 from freeride.hooks.watcher import watcher
 
@@ -38,7 +38,7 @@ def _install(patches: Patches) -> None:
     def begin_batch(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
         is_start = patches.are_in_force and caller.f_code.co_name.startswith("forward_backward_")
-        if is_start and (lender := shield.call(lambda error: warn_once(str(error)), manual.lender_of, None, patches)):
+        if is_start and (lender := shielded(lambda error: warn_once(str(error)), manual.lender_of, None, patches)):
             trains = not caller.f_locals.get("forward_only")
             watcher.begin_batch(lender, "train" if trains else "eval", _find_stage)
             if trains:

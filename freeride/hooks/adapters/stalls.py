@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from freeride.bus.devices import core_of
-from freeride.hooks import census, manual, shield
-from freeride.hooks.lender import Lender, Ticket, warn_once
+from freeride.hooks import census, manual
+from freeride.hooks.lender import Lender, Ticket, shielded, warn_once
 from freeride.hooks.patches import Patches
 from freeride.hooks.watcher import watcher
 
@@ -55,11 +55,11 @@ def _find_lender(patches: Patches) -> Lender | None:
     is_trainers_thread = threading.get_ident() == (watcher.home_thread or threading.main_thread().ident)
     if not patches.are_in_force or not is_trainers_thread:  # a thread that prefetches or saves stalls nobody
         return None
-    return watcher.lender or shield.call(lambda error: warn_once(str(error)), manual.lender_of, None, patches)
+    return watcher.lender or shielded(lambda error: warn_once(str(error)), manual.lender_of, None, patches)
 
 
 def _is_wanted(lender: Lender | None) -> bool:
-    return lender is not None and shield.call(lender.fail, lender.link) is not None
+    return lender is not None and shielded(lender.fail, lender.timeline) is not None
 
 
 def _lending(
@@ -69,10 +69,10 @@ def _lending(
         return run(*args, **kwargs)
     ticket = Ticket()
     try:
-        shield.call(lender.fail, _begin, lender, ticket, key, expected_ns)
+        shielded(lender.fail, _begin, lender, ticket, key, expected_ns)
         return run(*args, **kwargs)
     finally:
-        shield.call(lender.fail, _end, lender, ticket, key)
+        shielded(lender.fail, _end, lender, ticket, key)
 
 
 def _begin(lender: Lender, ticket: Ticket, key: str, expected_ns: int) -> None:
@@ -87,11 +87,18 @@ def _end(lender: Lender, ticket: Ticket, key: str) -> None:
 
 
 def _from_workers(run: Callable[..., Any], find_lender: FindLender) -> Callable[..., Any]:
+    def fetch(self: Any, *args: Any, **kwargs: Any) -> None:
+        # A signal handler may raise while the bubble closes. The loader would wait for ever for a batch lost there.
+        self._freeride_fetched = run(self, *args, **kwargs)
+
     def try_get_data(self: Any, *args: Any, **kwargs: Any) -> Any:
-        lender = find_lender()
-        if _is_wanted(lender) and (first_try := run(self, READY_WITHIN_S))[0]:
-            return first_try
-        return _lending(lender, "loader", 0, run, self, *args, **kwargs)
+        if vars(self).get("_freeride_fetched") is None:
+            lender = find_lender()
+            if _is_wanted(lender) and (first_try := run(self, READY_WITHIN_S))[0]:
+                return first_try
+            _lending(lender, "loader", 0, fetch, self, *args, **kwargs)
+        fetched, self._freeride_fetched = self._freeride_fetched, None
+        return fetched
 
     return try_get_data
 
@@ -152,6 +159,6 @@ def _marking(find_lender: FindLender) -> Callable[..., None]:
             return
         chosen_id, others_since = id(optimizer), 0
         if lender := find_lender():
-            shield.call(lender.fail, lender.mark_iteration, next(_optimizer_steps))
+            shielded(lender.fail, lender.mark_iteration, next(_optimizer_steps))
 
     return after_step

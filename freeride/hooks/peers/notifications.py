@@ -17,10 +17,9 @@ import msgpack
 
 from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
-from freeride.hooks import resources, shield
-from freeride.hooks.forecast import FEWEST_FOR_A_SPREAD, MOST_SITES, WORTH_LENDING_NS, Site
+from freeride.hooks import resources, signals
 from freeride.hooks.peers import transport
-from freeride.hooks.waits import Arrival
+from freeride.hooks.waits import FEWEST_FOR_A_SPREAD, MOST_SITES, WORTH_LENDING_NS, Arrival, Site
 
 MOST_ARRIVALS_KEPT = 8192
 HAS_COME = 0  # in place of a promised duration
@@ -129,6 +128,6 @@ def _choose_transport(
         try:
             return transport.NetworkTransport(interface, rank, receive)
         except (FreeRideError, OSError) as error:
-            shield.pass_on_if_the_trainers(error)
+            signals.pass_on_if_the_trainers(error)
             log.warning("FreeRide's peer notifications stay on this node: %s", error)
     return transport.NodeTransport(paths, rank, receive)

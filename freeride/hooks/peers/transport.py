@@ -19,7 +19,7 @@ import psutil
 
 from freeride.bus.paths import Paths, require_private
 from freeride.errors import FreeRideError
-from freeride.hooks import resources, shield
+from freeride.hooks import resources, signals
 
 INTERFACE_VARIABLE = "FREERIDE_NOTICES"
 MAX_DATAGRAM_BYTES = 512
@@ -55,7 +55,7 @@ class NodeTransport:
     def refresh(self, *, listen: bool) -> bool:
         """Says whether another rank listens."""
         names: set[str] = set()
-        with shield.ignoring(OSError, FreeRideError):
+        with signals.ignoring(OSError, FreeRideError):
             require_private(self._live)
             names = set(os.listdir(self._live))
         listen = listen and bool(names)
@@ -66,7 +66,7 @@ class NodeTransport:
         if is_bound and not self._inbox:  # also by an earlier run
             self._own_path.unlink(missing_ok=True)
         if listen and not self._inbox:
-            with shield.ignoring(OSError, FreeRideError):  # the agent has just left, or descriptors are short
+            with signals.ignoring(OSError, FreeRideError):  # the agent has just left, or descriptors are short
                 resources.require_spare()
                 inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
                 inbox.bind(str(self._own_path))
@@ -81,7 +81,7 @@ class NodeTransport:
 
     def send(self, rank: int, data: bytes) -> None:
         if address := self._addresses.get(rank):
-            with shield.ignoring(OSError):
+            with signals.ignoring(OSError):
                 self._outbox.sendto(data, address)
 
 
@@ -116,7 +116,7 @@ class NetworkTransport:
     def send(self, rank: int, data: bytes) -> None:
         if address := self._addresses.get(rank):
             host, port, secret = address
-            with shield.ignoring(OSError):
+            with signals.ignoring(OSError):
                 self._outbox.sendto(secret + data, (host, port))
 
     def _look_up(self) -> None:

@@ -42,8 +42,8 @@ class _ImportWatch:
         try:
             importlib.import_module("freeride.hooks.automatic").hook(name)
         except Exception as error:
-            if shield := sys.modules.get("freeride.hooks.shield"):
-                shield.pass_on_if_the_trainers(error)
+            if signals := sys.modules.get("freeride.hooks.signals"):
+                signals.pass_on_if_the_trainers(error)
             self._has_failed = True
             print(f"FreeRide lends nothing, and training goes on: {sys.executable} met {error!r}", file=sys.stderr)
 

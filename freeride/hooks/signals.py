@@ -1,41 +1,14 @@
-"""Stands between the trainer and the hooks' code, in both directions.
+"""Tells what a trainer's signal handler raised from a failure of the hooks, so that it reaches the trainer.
 
-No failure of the hooks reaches the trainer. And the trainer's signal handlers, which Python runs in the middle of any
-code, behave as they do with no hooks: they may call hooked functions, and what they raise is the trainer's to catch.
+Python runs a handler in the middle of any code, so its exception can come out of any line of the hooks.
 """
 
 import functools
 import signal
 import threading
 import traceback
-from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
-
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        # It says that this thread is in the hooks. Unlike a flag, no exception can leave it set.
-        self.inside: Any = threading.RLock()
-
-
-_thread = _ThreadState()
-
-
-def call(on_failure: Callable[[Exception], object], action: Callable[..., Result], *arguments: Any) -> Result | None:
-    """None if it failed, or if a signal handler has interrupted the hooks and come into them again."""
-    inside = _thread.inside
-    if inside._is_owned():
-        return None
-    with inside:
-        try:
-            return action(*arguments)
-        except Exception as error:
-            pass_on_if_the_trainers(error)
-            on_failure(error)
-    return None
+from typing import Any
 
 
 def pass_on_if_the_trainers(error: Exception) -> None:
