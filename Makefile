@@ -28,6 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # torch goes in first, or the extras would pull its CUDA build, of several GB, onto any machine.
 $(VENV)/.torch:
@@ -53,4 +54,4 @@ COMMA := ,
 EDITABLE = --editable '.[$*$(if $(CUDA),$(COMMA)cuda$(CUDA))]'
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info freeride/bus/_native
+	rm -rf $(VENV) build dist *.egg-info freeride/_native

@@ -14,12 +14,13 @@ from typing import Any
 import careless_tasks
 import psutil
 
-from freeride.bus.paths import Paths
+from freeride.agents.temporary import running_agent
 from freeride.client import Client
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.processes import Child, running_agent
 from freeride.errors import FreeRideError
+from freeride.system.paths import Paths
+from freeride.system.processes import Child
 
 BLOCK_ITERATIONS = 10
 LEDGER_ITEMS = 350

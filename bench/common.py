@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from freeride.bus import devices
 from freeride.cli import output
 from freeride.errors import FreeRideError
+from freeride.system import devices
 
 _START_S = time.monotonic()
 

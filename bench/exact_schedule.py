@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import dok_array
 
-from freeride.pipeline.model import Job, Op, Schedule
+from freeride.schedule.model import Job, Op, Schedule
 
 Node = tuple[int, str, int]  # stage, kind, micro-batch
 

@@ -19,12 +19,13 @@ from typing import Any
 import common
 from supervised import Supervised
 
-from freeride.bus import devices, native
+from freeride.agents.temporary import private_directory
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths, make_private
 from freeride.demo.comparison import mean_and_margin
-from freeride.demo.processes import Child, private_directory
 from freeride.errors import FreeRideError
+from freeride.system import binaries, devices
+from freeride.system.paths import Paths, make_private
+from freeride.system.processes import Child
 
 PROGRAMS = str(Path(__file__).resolve().parent / "guard_programs.py")
 G = 2**30
@@ -105,7 +106,7 @@ def main() -> None:
         )
         make_private(paths.live)
         page = Page.create(paths.page(gpus[0]))
-        guard = {"LD_PRELOAD": str(native.GUARD_LIBRARY), "FREERIDE_GUARD": str(paths.live)}
+        guard = {"LD_PRELOAD": str(binaries.GUARD_LIBRARY), "FREERIDE_GUARD": str(paths.live)}
 
         def start(kind: str, variables: dict[str, str]) -> Child:
             return stack.enter_context(

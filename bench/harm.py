@@ -17,15 +17,16 @@ import careless_tasks
 import common
 import psutil
 
-from freeride.bus import devices
+from freeride.agents.temporary import private_directory, running_agent
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths
 from freeride.client import Client
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.processes import Child, private_directory, running_agent
 from freeride.demo.side_work import OWNER
 from freeride.errors import FreeRideError
+from freeride.system import devices
+from freeride.system.paths import Paths
+from freeride.system.processes import Child
 
 STAGE = 1
 KILL_AGENT = "stays_busy"

@@ -11,9 +11,9 @@ import common
 import workloads
 from rig import CONTROLS, Bench, Experiment, result_cells
 
-from freeride.bus import devices
+from freeride.agents.temporary import private_directory
 from freeride.demo.plan import Plan
-from freeride.demo.processes import private_directory
+from freeride.system import devices
 
 GPU_TASKS = ("pagerank", "resnet50-script", "resnet50")
 
@@ -22,8 +22,8 @@ def _table_row(row: dict[str, Any]) -> list[str]:
     cells = [row["task"], row["rig"], row["control"], *result_cells(row)]
     if "overrun" not in row:
         return [*cells, "", "", ""]
-    drain = f"{row['close_to_idle']['p50_us']:.0f} / {row['close_to_idle']['p99_us']:.0f}"
-    return [*cells, f"{row['overrun']['p99_us']:.0f}", str(row["lead_us"]), drain]
+    preemption = f"{row['close_to_idle']['p50_us']:.0f} / {row['close_to_idle']['p99_us']:.0f}"
+    return [*cells, f"{row['overrun']['p99_us']:.0f}", str(row["lead_us"]), preemption]
 
 
 def _parse_options(has_gpu: bool) -> argparse.Namespace:

@@ -18,10 +18,9 @@ sys.path.append(str(Path(__file__).resolve().parent))  # a child starts with -P
 import common
 import mps
 
-from freeride.bus import devices
-from freeride.demo.processes import Child
 from freeride.errors import FreeRideError
-from freeride.system import cuda
+from freeride.system import cuda, devices
+from freeride.system.processes import Child
 
 EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
 LAUNCHES, REPEATS, TASKS = 500, 9, 4

@@ -11,8 +11,8 @@ from typing import Any
 
 import common
 
-from freeride.bus import devices
 from freeride.errors import FreeRideError
+from freeride.system import devices
 
 KERNELS = ("resize", "pagerank", "sgd", "extremes")
 

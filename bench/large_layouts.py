@@ -12,9 +12,9 @@ from typing import Any
 import common
 
 from freeride.agents.options import Options
-from freeride.pipeline.model import Job
-from freeride.pipeline.schedules import one_f_one_b
-from freeride.pipeline.simulator import simulate
+from freeride.schedule.model import Job
+from freeride.schedule.schedules import one_f_one_b
+from freeride.schedule.simulator import simulate
 
 MEASURED = Path(__file__).parent / "results/paper/cnns.json"
 # All three recompute activations, so a backward pass is a forward pass and two gradients.

@@ -22,10 +22,11 @@ import numpy as np
 import psutil
 
 import freeride
+from freeride.agents.temporary import private_directory, running_agent
 from freeride.bus import events, messages, native
-from freeride.demo.processes import Child, cpu_seconds, private_directory, running_agent
 from freeride.demo.side_work import Submitted
 from freeride.hooks.lender import Ticket, lender_for
+from freeride.system.processes import Child, cpu_seconds
 
 COMPUTE_S = 0.010
 BUBBLE_S = 0.020

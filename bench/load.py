@@ -16,12 +16,12 @@ import psutil
 from latency import Rig
 
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths
 from freeride.client import Client
-from freeride.demo.processes import Child, cpu_seconds
 from freeride.errors import FreeRideError
 from freeride.store.queue import Store
 from freeride.store.records import Request
+from freeride.system.paths import Paths
+from freeride.system.processes import Child, cpu_seconds
 
 DEVICES = 8
 EVENTS_PER_S = 1000

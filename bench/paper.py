@@ -16,10 +16,10 @@ from typing import Any
 import common
 from rig import Bench, Experiment, result_cells
 
-from freeride.bus import devices
+from freeride.agents.temporary import private_directory
 from freeride.demo.plan import Plan
-from freeride.demo.processes import private_directory
 from freeride.errors import FreeRideError
+from freeride.system import devices
 
 RESULTS = Path(__file__).resolve().parent / "results/paper"
 FORMAT_VERSION = 1

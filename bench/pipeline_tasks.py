@@ -15,13 +15,15 @@ import common
 import psutil
 import side_programs
 
-from freeride.bus import devices, switch
+from freeride.agents.temporary import running_agent
+from freeride.bus import switch
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths
 from freeride.client import Client
-from freeride.demo.processes import Child, running_agent
 from freeride.demo.side_work import Submitted
 from freeride.errors import FreeRideError
+from freeride.system import devices
+from freeride.system.paths import Paths
+from freeride.system.processes import Child
 
 WARM_STEPS = 12
 FREE_TIMING_S = 1.5

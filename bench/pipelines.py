@@ -22,15 +22,16 @@ import mps
 import side_programs
 from pipeline_tasks import FreeRun, Task, is_warm, results_in, until_each
 
-from freeride.bus import devices, native
-from freeride.bus.mps import PIPE_VARIABLE, Daemon
+from freeride.agents.temporary import private_directory
+from freeride.bus import native
 from freeride.bus.switch import Switch
 from freeride.demo.comparison import mean_and_margin
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.processes import private_directory
 from freeride.demo.side_work import OWNER, long_wait
 from freeride.errors import FreeRideError
+from freeride.system import devices
+from freeride.system.mps import PIPE_VARIABLE, Daemon
 
 RANK = str(Path(__file__).resolve().parent / "trainers/rank.py")
 STAGE = 1
@@ -228,7 +229,7 @@ class Bench(contextlib.ExitStack):
         block = pipeline.order("replay", iterations=iterations, notifies=notifies)[STAGE]
         block["bubbles"] = [bubble[1:] for bubble in task.page.bubbles_since(first_bubble)]
         slot = task.page.slot(OWNER)
-        block["task"] = {"margin_ns": slot.lead_ns, "slice_us": slot.slice_us, "stream_changes": slot.stream_changes}
+        block["task"] = {"margin_ns": slot.margin_ns, "slice_us": slot.slice_us, "stream_changes": slot.stream_changes}
         if arm.control == "default slices":
             fields.time_slices = verdict
         if arm.control == "paused":

@@ -14,11 +14,11 @@ from typing import Any
 import common
 from exact_schedule import solve
 
-from freeride.pipeline.greedy import greedy
-from freeride.pipeline.model import Job
-from freeride.pipeline.planner import plan, plan_warm_ups
-from freeride.pipeline.schedules import zero_bubble
-from freeride.pipeline.simulator import simulate
+from freeride.schedule.greedy import greedy
+from freeride.schedule.model import Job
+from freeride.schedule.planner import plan, plan_warm_ups
+from freeride.schedule.schedules import zero_bubble
+from freeride.schedule.simulator import simulate
 
 FIRST_SEED = 1000  # the planner's constants were chosen on seeds below 100
 TIMED_JOBS = {(4, 12): 20, (8, 32): 20, (64, 512): 3}

@@ -14,15 +14,15 @@ import common
 import mps
 import workloads
 
-from freeride.bus import devices
-from freeride.bus.page import Bubble, Drain, Page
-from freeride.bus.paths import Paths
+from freeride.agents.temporary import private_directory, running_agent
+from freeride.bus.page import Bubble, Page, Preemption
 from freeride.demo.comparison import Comparison
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.processes import private_directory, running_agent
 from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled, long_wait
 from freeride.hooks.waits import WORTH_LENDING_NS
+from freeride.system import devices
+from freeride.system.paths import Paths
 
 MANAGED_CONTROLS = ("freeride", "whole-steps", "sigstop")
 CONTROLS = (*MANAGED_CONTROLS, "none", "mps")
@@ -45,7 +45,7 @@ class Experiment:
     baseline_pairs: int = 3
 
 
-class Drains:
+class Preemptions:
     """Collects from the page when each lease closed, when the GPU fell idle, and when the trainer came back."""
 
     def __init__(self, device: str) -> None:
@@ -54,13 +54,13 @@ class Drains:
         self._first_granted_ns = self._page.slot(OWNER).granted_ns
         self._first_leases = self._page.slot(OWNER).leases
         self._bubbles: dict[str, Bubble] = {}
-        self._drains: dict[str, Drain] = {}
+        self._preemptions: dict[str, Preemption] = {}
 
     def collect(self) -> None:
         self._bubbles |= {bubble.epoch: bubble for bubble in self._page.bubbles_since(self._first_count)}
-        for drain in self._page.last_drains(OWNER):
-            if drain.epoch in self._bubbles:
-                self._drains[drain.epoch] = drain
+        for preemption in self._page.last_preemptions(OWNER):
+            if preemption.epoch in self._bubbles:
+                self._preemptions[preemption.epoch] = preemption
 
     def shares(self, idle_s: float) -> dict[str, float]:
         """Where harvest is lost: the idle time that lay in waits worth lending, and the part that was leased."""
@@ -71,14 +71,18 @@ class Drains:
         }
 
     def result(self) -> dict[str, Any]:
-        pairs = [(self._bubbles[epoch], drain) for epoch, drain in self._drains.items()]
+        pairs = [(self._bubbles[epoch], preemption) for epoch, preemption in self._preemptions.items()]
         if not pairs:
-            return {}  # the host never got a wait queued behind running work, so no drain was marked
-        leads_ns = [bubble.open_ns + bubble.forecast_ns - drain.lease_end_ns for bubble, drain in pairs]
+            return {}  # the host never got a wait queued behind running work, so no preemption was marked
+        margins_ns = [bubble.open_ns + bubble.forecast_ns - preemption.lease_end_ns for bubble, preemption in pairs]
         return {
-            "overrun": common.percentiles_us([max(0, drain.idle_ns - bubble.close_ns) for bubble, drain in pairs]),
-            "close_to_idle": common.percentiles_us([drain.idle_ns - drain.closed_ns for _, drain in pairs]),
-            "lead_us": round(statistics.median(leads_ns) / 1000),
+            "overrun": common.percentiles_us(
+                [max(0, preemption.idle_ns - bubble.close_ns) for bubble, preemption in pairs]
+            ),
+            "close_to_idle": common.percentiles_us(
+                [preemption.idle_ns - preemption.closed_ns for _, preemption in pairs]
+            ),
+            "lead_us": round(statistics.median(margins_ns) / 1000),
             "leases": self._page.slot(OWNER).leases - self._first_leases,
         }
 
@@ -158,19 +162,19 @@ class Bench:
             pipeline = pipelines[rig]
             if isinstance(work, Submitted):
                 pipeline.train(LEARNING_ITERATIONS if is_ours else BASELINE_ITERATIONS, hooked=True)
-            drains = Drains(self._device) if is_ours and self._on_gpu else None
+            preemptions = Preemptions(self._device) if is_ours and self._on_gpu else None
             comparison = Comparison(pipeline, [work], options.iterations if is_ours else BASELINE_ITERATIONS)
             for _ in range(options.pairs if is_ours else options.baseline_pairs):
                 comparison.run_pair()
-                if drains:
-                    drains.collect()
+                if preemptions:
+                    preemptions.collect()
             result = comparison.result(self.trainers[rig]["idle_ms"] / 1000, (self.free[name]["step_ms"] or 0) / 1000)
             self.rows.append({"task": name, "rig": rig, "control": control, **result})
             if is_ours:
                 self.rows[-1] |= {key: getattr(comparison, key) for key in ("steps_by_pair", "control_iterations")}
-            if drains:
+            if preemptions:
                 idle_s = self.trainers[rig]["idle_ms"] / 1000 * comparison.shared_iterations
-                self.rows[-1] |= drains.result() | drains.shares(idle_s)
+                self.rows[-1] |= preemptions.result() | preemptions.shares(idle_s)
                 self.rows[-1]["compute_slowdown"] = comparison.compute_slowdown(COMPUTE_ITERATIONS)
             common.say(json.dumps(self.rows[-1]))
 

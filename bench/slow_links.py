@@ -13,9 +13,9 @@ import common
 from link_cases import timing, together
 from link_cases.ranks import Ranks
 
-from freeride.bus import devices
-from freeride.demo.processes import private_directory
+from freeride.agents.temporary import private_directory
 from freeride.errors import FreeRideError
+from freeride.system import devices
 
 HARVESTING = {"together": "CPU", "gpu": "GPU"}
 CASES = ("headline", "sweep", "places", "trace", "overhead", *HARVESTING)

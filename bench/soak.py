@@ -18,7 +18,7 @@ import common
 from arena import Arena, Violation
 from faults import FAULTS, NEED_MOUNTS
 
-from freeride.demo.processes import private_directory
+from freeride.agents.temporary import private_directory
 from freeride.errors import FreeRideError
 
 UNSHARE = ["unshare", "--user", "--map-root-user", "--mount"]

@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from freeride.bus import native
 from freeride.bus.page import Page
+from freeride.system import binaries
 
 
 class Supervised:
@@ -16,14 +16,14 @@ class Supervised:
         self._log = Path(f"{log}0")
         self._log.write_bytes(b"")
         environment = {
-            "LD_PRELOAD": str(native.GATE_LIBRARY),
+            "LD_PRELOAD": str(binaries.GATE_LIBRARY),
             "FREERIDE_PAGE": str(page.path),
             "FREERIDE_OWNER": str(owner),
             "FREERIDE_GATED": "1",
             "PYTHONUNBUFFERED": "1",
         }
         self.supervisor = subprocess.Popen(
-            [native.SUPERVISOR, "-1", log, "0", *map(str, command)],
+            [binaries.SUPERVISOR, "-1", log, "0", *map(str, command)],
             env=os.environ | environment | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

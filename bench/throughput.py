@@ -24,7 +24,7 @@ import common
 import inputs
 import numpy as np
 
-from freeride.bus import devices
+from freeride.system import devices
 from freeride.tasks.resize import nvjpeg
 from freeride.tasks.resize.converters import QUALITY
 from freeride.worker.pacing import Pacer

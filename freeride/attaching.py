@@ -15,7 +15,7 @@ def attach(engine: object = None, *, adapt: bool = False) -> Hooks:
     attached = hooks.attach(engine)
     # With no torch there is no engine, and the hooks have said so.
     if adapt and setting.reason_to_stay_out() is None and "torch" in sys.modules:
-        from freeride.pipeline.start import start
+        from freeride.adapt.start import start
 
         if (adaptation := start(engine)) is not None:
             attached._patches.on_undo(adaptation.stop)

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 SOURCE_DIR = Path(__file__).resolve().parent
-PACKAGE_SUBDIR = Path("freeride/bus/_native")
+PACKAGE_SUBDIR = Path("freeride/_native")
 
 # CI adds -Werror through CFLAGS. A user's compiler may warn of more, and that must not stop an install.
 WARNINGS = ["-Wall", "-Wextra", "-Wconversion"]

@@ -9,7 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
-from freeride.bus import durable, task_environment
+from freeride.system import durable, task_environment
 from freeride.worker import __main__ as worker
 from freeride.worker import saving
 from freeride.worker.pacing import Pacer

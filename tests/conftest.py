@@ -5,11 +5,11 @@ import subprocess
 import hypothesis
 import pytest
 
-from freeride.bus import devices
+from freeride.agents.temporary import running_agent
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths, make_private
 from freeride.client import Client
-from freeride.demo.processes import running_agent
+from freeride.system import devices
+from freeride.system.paths import Paths, make_private
 from tests.helpers import CORE, ROOT, STAND_IN_GPU
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -61,7 +61,7 @@ def page(paths):
     """A page with no agent behind it, whose next bubble goes to owner 1."""
     make_private(paths.live)
     made = Page.create(paths.page(CORE))
-    made.fields.heirs = 1
+    made.fields.run_queue = 1
     yield made
     made.resign()
 

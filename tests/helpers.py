@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from freeride.bus import native
-from freeride.demo.processes import Child
+from freeride.system import binaries
+from freeride.system.processes import Child
 from freeride.worker.pacing import Pacer
 from freeride.worker.runner import run_task
 
@@ -71,4 +71,4 @@ def is_stopped(pid):
 
 
 def gate_environment(page):
-    return {"LD_PRELOAD": str(native.GATE_LIBRARY), "FREERIDE_PAGE": str(page.path), "FREERIDE_OWNER": "1"}
+    return {"LD_PRELOAD": str(binaries.GATE_LIBRARY), "FREERIDE_PAGE": str(page.path), "FREERIDE_OWNER": "1"}

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from freeride.bus import devices
+from freeride.agents.temporary import running_agent
 from freeride.client import Client
-from freeride.demo.processes import running_agent
 from freeride.demo.side_work import Submitted
+from freeride.system import devices
 from tests.helpers import PROGRAMS, ROOT, cli, run_alone
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

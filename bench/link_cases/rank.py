@@ -16,13 +16,13 @@ import torch.distributed
 
 import freeride
 from freeride import hooks
-from freeride.bus.devices import core_of
+from freeride.adapt.start import adaptation_of, start
 from freeride.demo import gpt
 from freeride.demo.plan import Plan
 from freeride.demo.rank import Stopwatch
 from freeride.hooks.patches import Patches
-from freeride.pipeline.injection import SlowLinks
-from freeride.pipeline.start import adaptation_of, start
+from freeride.system.devices import core_of
+from link_cases.injection import SlowLinks
 from link_cases.ranks import WIDTH
 from link_cases.trainers import Batch, DeepSpeedTrainer, SleepingStage, TorchTrainer
 

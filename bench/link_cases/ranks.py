@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from freeride.bus.devices import core_of
 from freeride.demo.pipeline import Pipeline
-from freeride.demo.processes import Child
+from freeride.system.devices import core_of
+from freeride.system.processes import Child
 
 FOLDER = Path(__file__).resolve().parent
 WIDTH = 64  # of the activations between stages

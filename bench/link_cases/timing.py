@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from freeride.pipeline import planner, schedules
-from freeride.pipeline.model import Job
-from freeride.pipeline.simulator import simulate
+from freeride.schedule import planner, schedules
+from freeride.schedule.model import Job
+from freeride.schedule.simulator import simulate
 from link_cases.ranks import Ranks
 
 STAGES, MICRO_BATCHES, OP_MS = 4, 12, 10.0

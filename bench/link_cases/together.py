@@ -9,14 +9,14 @@ import common
 import numpy as np
 import workloads
 
-from freeride.bus.devices import core_of
+from freeride.agents.temporary import running_agent
 from freeride.client import Client
 from freeride.demo.comparison import Comparison
 from freeride.demo.plan import Plan
-from freeride.demo.processes import running_agent
 from freeride.demo.show import GRAPH_SCALE
 from freeride.demo.side_work import ENDLESS, WARM_STEPS, rmat_edges
 from freeride.errors import FreeRideError
+from freeride.system.devices import core_of
 from link_cases.ranks import WIDTH, Ranks
 from link_cases.timing import ALLOWED_TO_ADAPT, HEALTHY, LAST_SLOW, MICRO_BATCHES, OP_MS, STAGES, WARM_UP
 

@@ -20,7 +20,6 @@ from real_stage import RealStage
 from stand_in import StandIn
 
 import freeride
-from freeride.bus.paths import Paths, make_private
 from freeride.demo import rank
 from freeride.demo.engine import DeepSpeedTrainer, Trainer
 from freeride.demo.plan import Plan
@@ -30,6 +29,7 @@ from freeride.hooks.patches import Patches
 from freeride.hooks.peers.notifications import Peers
 from freeride.hooks.waits import Sites
 from freeride.hooks.watcher import watcher
+from freeride.system.paths import Paths, make_private
 
 SPREAD = 0.5
 STRAGGLER_FACTOR, STRAGGLER_CHANCE = 3, 0.01

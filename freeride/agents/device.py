@@ -8,9 +8,9 @@ from freeride.agents.policy import lending
 from freeride.agents.policy.budget import Budget
 from freeride.agents.policy.model import Trainer
 from freeride.bus import native
-from freeride.bus.devices import core_of
 from freeride.bus.page import Bubble, Page, Role
-from freeride.bus.paths import Paths
+from freeride.system.devices import core_of
+from freeride.system.paths import Paths
 
 SUPPLY_WINDOW_NS = 10_000_000_000
 USUAL_BUBBLE_SHARE = 0.2
@@ -29,7 +29,7 @@ class DeviceAgent:
         self._policy = lending.Lending(is_core=core_of(device) is not None)
         self._timer: asyncio.TimerHandle | None = None
         # By owner, as last read.
-        self._drain_counts: dict[int, int] = {}
+        self._preemption_counts: dict[int, int] = {}
         self._granted_ns: dict[int, int] = {}
         self._iteration_count = self._trainer_pid = self._bubble_total_ns = 0
         self._polled_ns = monotonic_ns()
@@ -44,12 +44,12 @@ class DeviceAgent:
         self.ledger.note_leases()
 
     def add_task(self, owner: int, gated: bool, priority: int) -> None:
-        self._drain_counts[owner] = self._granted_ns[owner] = 0
+        self._preemption_counts[owner] = self._granted_ns[owner] = 0
         self._handle(lending.TaskAdded(owner, gated, priority))
         self._look_at_page()
 
     def remove_task(self, owner: int) -> None:
-        del self._drain_counts[owner], self._granted_ns[owner]
+        del self._preemption_counts[owner], self._granted_ns[owner]
         self._handle(lending.TaskRemoved(owner))
         if not self._granted_ns:
             self._stand_down()
@@ -99,12 +99,12 @@ class DeviceAgent:
                 self.bubble_share = USUAL_BUBBLE_SHARE  # or all queued tasks would go to the stage that waits first
             self.trainer = trainer
             self._handle(lending.TrainerChanged(trainer is Trainer.LENDING))
-        for owner, seen in self._drain_counts.items():
-            if (count := self.page.slot(owner).drain_count) != seen:
-                self._drain_counts[owner] = count
-                drains = self.page.last_drains(owner, lending.RECENT_DRAINS)
-                lengths_ns = (drain.idle_ns - min(drain.lease_end_ns, drain.closed_ns) for drain in drains)
-                self._handle(lending.DrainsMeasured(owner, tuple(lengths_ns), bool(self.page.fields.shares_mps)))
+        for owner, seen in self._preemption_counts.items():
+            if (count := self.page.slot(owner).preemption_count) != seen:
+                self._preemption_counts[owner] = count
+                preemptions = self.page.last_preemptions(owner, lending.RECENT_PREEMPTIONS)
+                lengths_ns = (each.idle_ns - min(each.lease_end_ns, each.closed_ns) for each in preemptions)
+                self._handle(lending.PreemptionsMeasured(owner, tuple(lengths_ns), bool(self.page.fields.shares_mps)))
         self._book_time()
         self._keep_to_the_budget(is_new_process)
         self._measure_supply()
@@ -155,12 +155,14 @@ class DeviceAgent:
         page = self.page
         for command in self._policy.handle(event):
             match command:
-                case lending.SetHeirs(owners):
-                    page.fields.heirs = sum(owner << place * native.HEIR_BITS for place, owner in enumerate(owners))
+                case lending.SetRunQueue(owners):
+                    page.fields.run_queue = sum(
+                        owner << place * native.OWNER_BITS for place, owner in enumerate(owners)
+                    )
                     if (word := page.fields.word) & 0xFFFFFFFF not in owners:
                         page.revoke(word)
-                case lending.SetLead(owner, lead_ns):
-                    page.slot(owner).lead_ns = lead_ns
+                case lending.SetSafetyMargin(owner, margin_ns):
+                    page.slot(owner).margin_ns = margin_ns
                 case lending.SetLongest(forecast_ns):
                     page.fields.longest_ns = forecast_ns
                 case lending.SetUsual(forecast_ns):

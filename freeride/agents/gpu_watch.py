@@ -11,8 +11,8 @@ from freeride.agents.options import Options
 from freeride.agents.policy.memory import GpuSample, TrainerMemory, headroom_bytes
 from freeride.agents.policy.model import Trainer
 from freeride.agents.process import TaskProcess
-from freeride.bus import devices
 from freeride.store.records import Memory
+from freeride.system import devices
 
 # With no figure for this long, nothing says that the trainer still has room.
 BLIND_AFTER_NS = 2_000_000_000

@@ -15,10 +15,11 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 from freeride.agents import restarter
-from freeride.agents.residence import try_lock
-from freeride.bus import control, messages, task_environment
-from freeride.bus.paths import Paths, make_private
+from freeride.agents.lock import try_lock
+from freeride.bus import control, messages
 from freeride.errors import FreeRideError, NoAgent
+from freeride.system import task_environment
+from freeride.system.paths import Paths, make_private
 
 START_PATIENCE_S = 90
 FLAG = "--for-launches"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from freeride.agents.policy.budget import Budget
-from freeride.agents.policy.lending import UNMEASURED_GATE_LEAD_NS
+from freeride.agents.policy.lending import UNMEASURED_GATE_MARGIN_NS
 from freeride.bus import native
 from freeride.bus.page import Bubble, Iteration, Page
 from freeride.store.records import Record
@@ -18,7 +18,7 @@ WARM_UP_ITERATIONS = 2
 
 
 class _SlowdownMeter(Budget):
-    """The budget's comparison of lent iterations with rested ones, summed over the whole run."""
+    """The budget's comparison of lent iterations with control iterations, summed over the whole run."""
 
     def __init__(self, totals: Counter[str]) -> None:
         super().__init__(0.0)
@@ -125,7 +125,7 @@ class Ledger:
         self._through_ns = self._through_ns or bubble.open_ns
         part = self._train_until(bubble.close_ns)
         totals["bubbles"] += 1
-        totals["usable_ns"] += max(0, length_ns - UNMEASURED_GATE_LEAD_NS)
+        totals["usable_ns"] += max(0, length_ns - UNMEASURED_GATE_MARGIN_NS)
         for sums in (totals, part):
             sums["bubble_ns"] += length_ns
         for run, lent_ns in leases:
@@ -170,7 +170,7 @@ class Ledger:
         self._iterations_of_trainer += 1
         if self.totals["iterations"] == WARM_UP_ITERATIONS:
             self._warm_up = dict(self.totals)
-        # A task on any stage slows them all. With no budget, no iteration rests to be compared with.
+        # A task on any stage slows them all. With no budget, there are no controls to compare with.
         if self._node_has_tasks and self._page.fields.lent_ppm and self._iterations_of_trainer > WARM_UP_ITERATIONS:
             self._meter.add(iteration)
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from freeride.agents.node import Node
 from freeride.agents.policy.scheduler import Awarded
 from freeride.cluster import driver
-from freeride.cluster.member import JOINED, LEAVE_LIMIT_S
+from freeride.cluster.node_proxy import JOINED, LEAVE_LIMIT_S
 
 # Each try loads Ray, which takes a second or two of a core.
 REJOIN_DELAY_S = (1.0, 30.0)
@@ -43,21 +43,21 @@ async def keep(node: Node, head: str) -> None:
 
 
 async def _news_of_a_member(head: str) -> AsyncGenerator[str, None]:
-    member = await asyncio.create_subprocess_exec(
-        *driver.command("member", head),
+    proxy = await asyncio.create_subprocess_exec(
+        *driver.command("node_proxy", head),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    assert member.stdin and member.stdout
+    assert proxy.stdin and proxy.stdout
     try:
-        async for line in member.stdout:
+        async for line in proxy.stdout:
             yield line.decode(errors="replace").strip()
     finally:
-        member.stdin.close()
+        proxy.stdin.close()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(member.wait(), LEAVE_LIMIT_S)
+            await asyncio.wait_for(proxy.wait(), LEAVE_LIMIT_S)
         with contextlib.suppress(ProcessLookupError):
-            member.kill()
-        await member.wait()
+            proxy.kill()
+        await proxy.wait()

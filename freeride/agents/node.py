@@ -8,18 +8,19 @@ from time import monotonic_ns
 
 from freeride.agents.device import DeviceAgent
 from freeride.agents.gpu_watch import GpuWatch
-from freeride.agents.keeper import Keeper
+from freeride.agents.lock import AgentLock
 from freeride.agents.options import Options
-from freeride.agents.policy import conduct, scheduler
+from freeride.agents.policy import run_limits, scheduler
 from freeride.agents.policy.memory import headroom_bytes
 from freeride.agents.policy.model import Device, DeviceView, Task, Trainer
 from freeride.agents.process import TaskProcess
-from freeride.agents.residence import Residence
 from freeride.agents.sharing import Sharing
-from freeride.bus import devices, host_memory, messages, switch
+from freeride.agents.store_worker import StoreWorker
+from freeride.bus import messages, switch
 from freeride.errors import FreeRideError, ProtocolError
 from freeride.store.queue import Claim, Store, UnknownTask
 from freeride.store.records import Memory, Record, State
+from freeride.system import devices, host_memory
 
 POLL_INTERVAL_S = 0.25
 SCAN_INTERVAL_S = 1.0
@@ -30,12 +31,12 @@ log = logging.getLogger("freeride")
 
 class Node:
     def __init__(
-        self, residence: Residence, device_ids: list[str], options: Options, sharing: Sharing, group: asyncio.TaskGroup
+        self, agent_lock: AgentLock, device_ids: list[str], options: Options, sharing: Sharing, group: asyncio.TaskGroup
     ) -> None:
-        self.paths = paths = residence.paths
-        self._residence = residence
+        self.paths = paths = agent_lock.paths
+        self._agent_lock = agent_lock
         self.sharing = sharing
-        self.keeper = Keeper(Store(paths.state))
+        self.store_worker = StoreWorker(Store(paths.state))
         self.host = host_memory.Gauge()
         self.agents = {device: DeviceAgent(paths, device, options.max_slowdown) for device in device_ids}
         gpus = [device for device in device_ids if devices.core_of(device) is None]
@@ -89,7 +90,7 @@ class Node:
 
     async def scan(self) -> None:
         try:
-            loaded, cancelled = await self.keeper.do(self.keeper.scan)
+            loaded, cancelled = await self.store_worker.do(self.store_worker.scan)
         except OSError as error:
             self._warn_once("cannot read the queue", error)
             return
@@ -98,7 +99,7 @@ class Node:
             self.handle(scheduler.CancelRequested(task_id))
 
     def _stop_if_cut_off(self) -> None:
-        if not self._residence.is_lost and self._residence.check(self.agents):
+        if not self._agent_lock.is_lost and self._agent_lock.check(self.agents):
             log.warning("%s was removed, so the tasks are evicted and the agent starts again", self.paths.live)
             for agent in self.agents.values():
                 agent.is_cut_off = True
@@ -106,7 +107,7 @@ class Node:
                 with contextlib.suppress(OSError, FreeRideError):
                     switch.turn(self.paths, self.scheduler.switch)
             if not self.scheduler.is_stopping:
-                self._residence.starts_again = True
+                self._agent_lock.starts_again = True
                 self.handle(scheduler.Stopping())
 
     def poll(self) -> None:
@@ -162,7 +163,7 @@ class Node:
     async def _abandon(self, task: Task, reason: str) -> None:
         while task.record.state is State.QUEUED and task.run is None and not self.scheduler.is_stopping:
             with contextlib.suppress(OSError, FreeRideError):
-                self.handle(await self.keeper.do(self.keeper.abandon, task.id, reason))
+                self.handle(await self.store_worker.do(self.store_worker.abandon, task.id, reason))
                 return
             await asyncio.sleep(SCAN_INTERVAL_S)
 
@@ -184,8 +185,8 @@ class Node:
     async def _begin(self, task: Task) -> Claim | Record:
         device = task.placed.device
         try:
-            return await self.keeper.do(
-                self.keeper.begin, task.id, device.id, device.is_gpu and task.record.request.gate
+            return await self.store_worker.do(
+                self.store_worker.begin, task.id, device.id, device.is_gpu and task.record.request.gate
             )
         except UnknownTask:
             return task.record.moved_to(State.CANCELLED, reason="its folder was removed")
@@ -198,22 +199,22 @@ class Node:
         try:
             exit_code, failure = await process.run(claim)
         except (OSError, ValueError, FreeRideError) as error:
-            exit_code, failure = conduct.COULD_NOT_START, f"could not start: {error}"
+            exit_code, failure = run_limits.COULD_NOT_START, f"could not start: {error}"
         finally:
             saving.cancel()
         self._stop_if_cut_off()  # a task that could not find its page has not failed
-        conduct.observe(task, process.usage())
-        return conduct.outcome(task, exit_code, failure)
+        run_limits.observe(task, process.usage())
+        return run_limits.outcome(task, exit_code, failure)
 
     async def _keep_saving(self, task: Task, claim: Claim) -> None:
         while True:
             await asyncio.sleep(SAVE_PROGRESS_EVERY_S)
             with contextlib.suppress(OSError):
-                await self.keeper.do(claim.save, conduct.progress(task))
+                await self.store_worker.do(claim.save, run_limits.progress(task))
 
     async def _try_to_finish(self, claim: Claim, record: Record) -> bool:
         try:
-            await self.keeper.do(self.keeper.finish, claim, record)
+            await self.store_worker.do(self.store_worker.finish, claim, record)
         except OSError as error:
             self._warn_once("cannot write to the queue, and will keep trying", error)
             return not claim.directory.exists()

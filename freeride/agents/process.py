@@ -11,14 +11,14 @@ from time import monotonic
 from freeride.agents.device import DeviceAgent
 from freeride.agents.policy.model import Haste, Task, Usage
 from freeride.agents.sharing import Sharing
-from freeride.bus import leftovers, native
-from freeride.bus import task_environment as variables
-from freeride.bus.devices import core_of
-from freeride.bus.page import OWNER_VARIABLE, PAGE_VARIABLE
-from freeride.bus.paths import Paths
+from freeride.bus import native
 from freeride.store import logs, runs
 from freeride.store.queue import Claim
 from freeride.store.records import Memory
+from freeride.system import binaries, leftovers
+from freeride.system import task_environment as variables
+from freeride.system.devices import core_of
+from freeride.system.paths import Paths
 
 GRACE_S = {Haste.GRACE: 5.0, Haste.STOP: 0.25, Haste.NOW: 0.0}
 # A task that is in the middle of a checkpoint gets up to this much more.
@@ -135,7 +135,7 @@ class TaskProcess:
     async def _spawn(self, claim: Claim, environment: dict[str, str]) -> asyncio.subprocess.Process:
         request, core = claim.record.request, core_of(self._device.id)
         return await asyncio.create_subprocess_exec(
-            native.SUPERVISOR,
+            binaries.SUPERVISOR,
             str(-1 if core is None else core),
             claim.directory / logs.PREFIX,
             str(logs.segments(claim.directory)[-1]),
@@ -155,8 +155,8 @@ class TaskProcess:
         environment = {"OMP_NUM_THREADS": str(GPU_TASK_THREADS if on_gpu else 1)} | runs.prepare(claim)
         environment |= {
             "CUDA_VISIBLE_DEVICES": self._device.id if on_gpu else "",
-            PAGE_VARIABLE: str(self._device.page.path),
-            OWNER_VARIABLE: str(self._owner),
+            variables.PAGE: str(self._device.page.path),
+            variables.OWNER: str(self._owner),
             variables.BACKEND: "cuda" if on_gpu else "cpu",
             variables.GATED: str(int(claim.record.gated)),
         }

@@ -8,10 +8,11 @@ import time
 from collections import Counter
 from typing import Any
 
-from freeride.agents import history
 from freeride.agents.node import Node
 from freeride.agents.policy.model import Trainer
-from freeride.bus import devices, notes
+from freeride.bus import trainer_status
+from freeride.store import history_writer
+from freeride.system import devices
 
 LOOK_EVERY_S = 1.0
 SAVE_EVERY_S = 10.0
@@ -22,7 +23,7 @@ log = logging.getLogger("freeride")
 class Recorder:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._writer = history.Writer(node.paths.state)
+        self._writer = history_writer.Writer(node.paths.state)
         self._header = {
             "id": f"{int(time.time()):010d}-{secrets.token_hex(6)}",
             "node": os.uname().nodename,
@@ -65,7 +66,7 @@ class Recorder:
         if self.counts_tasks:
             self.tasks_by_state = Counter(task.record.state.value for task in node.scheduler.tasks.values())
         if self.run["devices"] != earlier["devices"]:
-            await asyncio.to_thread(history.write_live, node.paths, self.run)
+            await asyncio.to_thread(history_writer.write_live, node.paths, self.run)
         if time.monotonic() >= self._save_at_s:
             self._save()
 
@@ -73,7 +74,7 @@ class Recorder:
         """On another thread: NVML can take long."""
         found = {}
         for device in trained:
-            told, energy_mj = notes.read(self._node.paths, device, notes.RECORDED), None
+            told, energy_mj = trainer_status.read(self._node.paths, device, trainer_status.RECORDED), None
             if devices.core_of(device) is None:
                 told["name"] = self._facts[device].get("name") or devices.gpu_name(device)
                 energy_mj = devices.gpu_energy_mj(device)

@@ -5,13 +5,13 @@ import contextlib
 from time import monotonic_ns
 from typing import Any
 
-from freeride import submission
 from freeride.agents.node import Node
-from freeride.agents.policy import conduct, scheduler
+from freeride.agents.policy import run_limits, scheduler
 from freeride.agents.policy.model import Device, Task, Trainer
-from freeride.bus import messages, notes
+from freeride.bus import messages, trainer_status
+from freeride.bus.capacity import Capacity, check_fit
 from freeride.bus.iterations import PPM
-from freeride.bus.offers import Capacity, Offer
+from freeride.bus.offers import Offer
 from freeride.bus.switch import Switch
 from freeride.store.queue import require_room
 from freeride.store.records import Needs, describe_unreadable
@@ -20,12 +20,12 @@ MAX_WAIT_MS = 5000
 
 
 async def answer(node: Node, request: messages.Request) -> Any:
-    keeper = node.keeper
-    with keeper.store.explaining_errors():
+    store_worker = node.store_worker
+    with store_worker.store.explaining_errors():
         match request:
             case messages.Check():
                 require_room(node.scheduler.unfinished_count)
-                return submission.check_fit(request, [_capacity(node)])
+                return check_fit(request, [_capacity(node)])
             case messages.Awards(task_ids, valid_ms):
                 node.handle(scheduler.Awarded(frozenset(task_ids), monotonic_ns() + valid_ms * 1_000_000))
                 if task_ids:
@@ -33,8 +33,8 @@ async def answer(node: Node, request: messages.Request) -> Any:
                 return _offer(node)
             case messages.Reload(task_ids):
                 if task_ids:
-                    node.handle(await keeper.do(keeper.load, task_ids))
-                    for task_id in await keeper.do(keeper.cancelled_here, task_ids):
+                    node.handle(await store_worker.do(store_worker.load, task_ids))
+                    for task_id in await store_worker.do(store_worker.cancelled_here, task_ids):
                         node.handle(scheduler.CancelRequested(task_id))
                 return node.poll()
             case messages.Status(wanted):
@@ -61,8 +61,8 @@ async def answer(node: Node, request: messages.Request) -> Any:
                 runs_here = any(task.id == task_id for task in node.scheduler.placed_tasks)
                 # A full disk must not keep anyone from ending a task.
                 with contextlib.suppress(*[OSError] * runs_here):
-                    await keeper.do(keeper.store.cancel, task_id)
-                return node.handle(await keeper.do(keeper.load, [task_id]))
+                    await store_worker.do(store_worker.store.cancel, task_id)
+                return node.handle(await store_worker.do(store_worker.load, [task_id]))
 
 
 def _capacity(node: Node) -> Capacity:
@@ -82,17 +82,17 @@ def _offer(node: Node) -> Offer:
 
 async def _find(node: Node, task_ids: list[str]) -> list[Task]:
     """Also those that ended long ago, or that were submitted elsewhere a moment ago."""
-    known, keeper = node.scheduler.tasks, node.keeper
-    stored = {each: await keeper.do(keeper.store.read, each) for each in task_ids if each not in known}
+    known, store_worker = node.scheduler.tasks, node.store_worker
+    stored = {each: await store_worker.do(store_worker.store.read, each) for each in task_ids if each not in known}
     if new := [record.id for record in stored.values() if not record.has_ended]:
-        node.handle(await keeper.do(keeper.load, new))
-    return [known.get(each) or Task(stored.get(each) or keeper.store.read(each), Needs()) for each in task_ids]
+        node.handle(await store_worker.do(store_worker.load, new))
+    return [known.get(each) or Task(stored.get(each) or store_worker.store.read(each), Needs()) for each in task_ids]
 
 
 def _describe_tasks(node: Node, tasks: list[Task]) -> list[dict[str, Any]]:
     described = []
     for task, reason in zip(tasks, node.scheduler.reasons(tasks), strict=True):
-        described.append(entry := (conduct.progress(task) if task.run else task.record).describe())
+        described.append(entry := (run_limits.progress(task) if task.run else task.record).describe())
         entry["reason"] = reason
         if task.run:
             entry["pid"] = task.run.usage.pid
@@ -114,7 +114,7 @@ def _describe_device(node: Node, device: Device) -> dict[str, Any]:
         verdict = budget.verdict()
     knows_memory = watch is not None and watch.trainer_memory.is_learned
     has_trainer = device.view.trainer in (Trainer.LENDING, Trainer.SEVERAL)
-    described = notes.read(node.paths, device.id)
+    described = trainer_status.read(node.paths, device.id)
     described["remark"] = "; ".join(filter(None, (device.view.obstacle, described["remark"]))) or None
     return described | {
         "id": device.id,

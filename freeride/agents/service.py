@@ -10,15 +10,16 @@ from collections.abc import Iterator
 
 import uvloop
 
-from freeride.agents import launches, membership, requests, residence, restarter, sharing
+from freeride.agents import launches, lock, membership, requests, restarter, sharing
 from freeride.agents.node import POLL_INTERVAL_S, Node
 from freeride.agents.options import Options
 from freeride.agents.policy.model import Trainer
 from freeride.agents.policy.scheduler import Stopping
 from freeride.agents.recorder import Recorder
-from freeride.bus import control, devices, events, native
-from freeride.bus.paths import Paths
+from freeride.bus import control, events, native
 from freeride.errors import FreeRideError
+from freeride.system import devices
+from freeride.system.paths import Paths
 
 log = logging.getLogger("freeride")
 
@@ -44,7 +45,7 @@ def _occupy_and_serve(
 ) -> bool:
     """Says whether the agent has to start again."""
     with contextlib.ExitStack() as last_of_all, contextlib.ExitStack() as stack:
-        home = stack.enter_context(residence.occupy(paths))
+        home = stack.enter_context(lock.occupy(paths))
         gpus = [device for device in device_ids if devices.core_of(device) is None]
         mode = stack.enter_context(sharing.through_mps(paths, gpus)) if options.use_mps else sharing.Sharing(paths)
         try:
@@ -83,7 +84,7 @@ def _recording(node: Node, options: Options) -> Iterator[Recorder]:
 
 
 async def _serve(
-    home: residence.Residence,
+    home: lock.AgentLock,
     device_ids: list[str],
     options: Options,
     mode: sharing.Sharing,
@@ -104,7 +105,7 @@ async def _serve(
                 last_of_all.callback(agent.page.resign)  # its trainer then looks for the next page
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, stop)
-            node.handle(await node.keeper.do(node.keeper.history))
+            node.handle(await node.store_worker.do(node.store_worker.history))
             await node.scan()
             with (
                 _recording(node, options) as recorder,

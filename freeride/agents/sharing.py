@@ -12,10 +12,11 @@ from pathlib import Path
 from freeride.agents import mps_probe
 from freeride.agents.device import DeviceAgent
 from freeride.agents.policy.model import Task
-from freeride.bus import mps, native, task_environment
-from freeride.bus.paths import Paths, make_private
+from freeride.bus import native
 from freeride.errors import FreeRideError
 from freeride.store.records import Memory
+from freeride.system import mps, task_environment
+from freeride.system.paths import Paths, make_private
 
 PROBE_TIMEOUT_S = 60
 # With an equal share, a normal client would get half.

@@ -11,8 +11,8 @@ import zmq
 import zmq.asyncio
 
 from freeride.bus import messages
-from freeride.bus.paths import Paths, require_private
 from freeride.errors import FreeRideError, NoAgent, ProtocolError
+from freeride.system.paths import Paths, require_private
 
 ANSWER_TIMEOUT_S = 10.0
 _LIVENESS_CHECK_MS = 200

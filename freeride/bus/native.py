@@ -3,24 +3,19 @@
 import ctypes
 import functools
 from ctypes import c_bool, c_int64, c_uint32, c_uint64, c_void_p
-from pathlib import Path
 
 from freeride.errors import FreeRideError
-
-NATIVE_DIR = Path(__file__).parent / "_native"
-GATE_LIBRARY = NATIVE_DIR / "libfreeride_gate.so"
-GUARD_LIBRARY = NATIVE_DIR / "libfreeride_guard.so"
-SUPERVISOR = NATIVE_DIR / "freeride-supervisor"
+from freeride.system import binaries
 
 PAGE_VERSION = 4
 PAGE_BYTES = 131072
 SLOTS = 8
 BUBBLE_RING = 256
-DRAIN_RING = 128
+PREEMPTION_RING = 128
 ITERATION_RING = 512
 GPU_USERS = 32
 LANES = 256
-HEIR_BITS = 4
+OWNER_BITS = 4
 MARK_KIND_BITS = 3
 NOBODY = 0
 FOREVER = NEED_LONGEST = 2**64 - 1
@@ -37,7 +32,7 @@ class BubbleFields(ctypes.Structure):
     _fields_ = _fields(c_uint64, "epoch open_ns forecast_ns close_ns")
 
 
-class DrainFields(ctypes.Structure):
+class PreemptionFields(ctypes.Structure):
     _fields_ = _fields(c_uint64, "epoch lease_end_ns closed_ns idle_ns")
 
 
@@ -56,7 +51,9 @@ class LaneFields(ctypes.Structure):
 class SlotFields(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint32, "doorbell host released frozen leases saving"),
-        *_fields(c_uint64, "lead_ns need_ns stopped_ns granted_ns overrun_ns steps total step_due_ns drain_count"),
+        *_fields(
+            c_uint64, "margin_ns need_ns stopped_ns granted_ns overrun_ns steps total step_due_ns preemption_count"
+        ),
         *_fields(c_uint64, "host_limit_bytes host_bytes host_refused_bytes"),
         *_fields(c_uint64, "gpu_limit_bytes gpu_unseen_bytes gpu_refused_bytes"),
         *_fields(c_uint32, "lease_left has_long_launches stream_changes lane_count slice_us"),
@@ -64,19 +61,19 @@ class SlotFields(ctypes.Structure):
         ("priority", c_int64),
         ("lanes", LaneFields * LANES),
         ("gpu_users", GpuUserFields * GPU_USERS),
-        ("drains", DrainFields * DRAIN_RING),
+        ("preemptions", PreemptionFields * PREEMPTION_RING),
     )
 
 
 class PageFields(ctypes.Structure):
     _fields_ = (
         ("word", c_uint64),
-        *_fields(c_uint32, "version heirs paused lent_ppm"),
+        *_fields(c_uint32, "version run_queue paused lent_ppm"),
         *_fields(c_uint64, "longest_ns usual_ns shares_mps extended_epoch extended_end_ns forecast_end_ns"),
         *_fields(c_uint64, "erratic_after_ns transfer_ns takes_turns slice_us is_notified time_slices"),
         *_fields(c_uint64, "next_control control_at_bubble_ns is_guarded memory_wanted_until_ns memory_requests"),
         *_fields(c_uint64, "bubble_count bubble_total_ns"),
-        *_fields(c_uint64, "rest_until_ns iteration_count marks_iterations trainer_pid"),
+        *_fields(c_uint64, "control_until_ns iteration_count marks_iterations trainer_pid"),
         *_fields(c_uint64, "reserved_bytes peak_reserved_bytes"),
         ("bubbles", BubbleFields * BUBBLE_RING),
         ("iterations", IterationFields * ITERATION_RING),
@@ -92,8 +89,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_announce": (None, [c_void_p]),
     "fr_revise": (None, [c_void_p, c_uint64]),
     "fr_close": (c_uint64, [c_void_p]),
-    "fr_rest": (None, [c_void_p, c_uint64]),
-    "fr_choose_heir": (c_uint32, [c_void_p, c_uint32]),
+    "fr_begin_control": (None, [c_void_p, c_uint64]),
+    "fr_choose_owner": (c_uint32, [c_void_p, c_uint32]),
     "fr_grant": (c_bool, [c_void_p, c_uint32, c_uint32, c_uint64]),
     "fr_revoke": (c_bool, [c_void_p, c_uint64]),
     "fr_await_lease": (c_bool, [c_void_p, c_uint32, c_uint64, c_bool, c_uint64]),
@@ -104,7 +101,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 def library(*, blocking: bool = False) -> ctypes.CDLL:
     """Only the blocking handle releases the GIL, so calls through the other never overlap in one process."""
     try:
-        core = (ctypes.CDLL if blocking else ctypes.PyDLL)(str(NATIVE_DIR / "libfreeride.so"))
+        core = (ctypes.CDLL if blocking else ctypes.PyDLL)(str(binaries.CORE_LIBRARY))
     except OSError as error:
         raise FreeRideError(f"FreeRide's C core is not built ({error}): install the package with pip") from error
     is_whole = all(hasattr(core, name) for name in _SIGNATURES)

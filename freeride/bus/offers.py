@@ -2,13 +2,10 @@
 
 from typing import Any, TypedDict
 
+from freeride.bus.capacity import Capacity
+
 # A bid's device, where the node would have to evict tasks of lower priority.
 BY_EVICTION = ""
-
-
-class Capacity(TypedDict):
-    host_bytes: int
-    device_bytes: dict[str, int | None]  # None for a core, and where NVML cannot say
 
 
 class Bid(TypedDict):

@@ -17,9 +17,6 @@ from typing import NamedTuple
 from freeride.bus import native
 from freeride.errors import ProtocolError
 
-PAGE_VARIABLE = "FREERIDE_PAGE"
-OWNER_VARIABLE = "FREERIDE_OWNER"
-
 _RECENT_BUBBLES = 16
 _FLOCK = struct.Struct("hhqqi")
 
@@ -40,7 +37,7 @@ class Bubble(NamedTuple):
     close_ns: int
 
 
-class Drain(NamedTuple):
+class Preemption(NamedTuple):
     epoch: int
     lease_end_ns: int
     closed_ns: int
@@ -86,8 +83,8 @@ class Page:
         self.announce = functools.partial(core.fr_announce, pointer)
         self.revise = functools.partial(core.fr_revise, pointer)
         self.close = functools.partial(core.fr_close, pointer)
-        self.rest = functools.partial(core.fr_rest, pointer)
-        self.choose_heir = functools.partial(core.fr_choose_heir, pointer)
+        self.begin_control = functools.partial(core.fr_begin_control, pointer)
+        self.choose_owner = functools.partial(core.fr_choose_owner, pointer)
         self.grant = functools.partial(core.fr_grant, pointer)
         self.revoke = functools.partial(core.fr_revoke, pointer)
         self.await_lease = functools.partial(native.library(blocking=True).fr_await_lease, pointer)
@@ -146,18 +143,18 @@ class Page:
             self.ring(owner)
 
     def lend(self, epoch: int, until_ns: int) -> None:
-        """To the first heir that can use it, until `until_ns`, or the forecast end if that is 0."""
+        """To the first task in the run queue that can use it, until `until_ns`, or the forecast end if that is 0."""
         self.grant(epoch, native.NOBODY, until_ns)
-        heir, word = self.choose_heir(epoch), self.fields.word
-        if heir != native.NOBODY and word >> 32 == epoch and word & 0xFFFFFFFF != heir:
+        owner, word = self.choose_owner(epoch), self.fields.word
+        if owner != native.NOBODY and word >> 32 == epoch and word & 0xFFFFFFFF != owner:
             self.revoke(word)
-            self.grant(epoch, heir, 0)
+            self.grant(epoch, owner, 0)
 
     def start_afresh(self) -> None:
         """For whoever takes or leaves the trainer's role. The one before may have died at any point."""
         self.close()
         self.fields.control_at_bubble_ns = 0
-        self.rest(0)
+        self.begin_control(0)
 
     def clear_slot(self, owner: int) -> None:
         ctypes.memset(ctypes.addressof(self.slot(owner)), 0, ctypes.sizeof(native.SlotFields))
@@ -186,11 +183,11 @@ class Page:
         entries = (self.fields.iterations[index % native.ITERATION_RING] for index in indices)
         return [Iteration(entry.number, entry.length_ns, bool(entry.lent)) for entry in entries]
 
-    def last_drains(self, owner: int, most: int = native.DRAIN_RING - 1) -> list[Drain]:
+    def last_preemptions(self, owner: int, most: int = native.PREEMPTION_RING - 1) -> list[Preemption]:
         slot = self.slot(owner)
-        end = slot.drain_count
-        entries = (slot.drains[index % native.DRAIN_RING] for index in range(max(0, end - most), end))
-        return [Drain(entry.epoch, entry.lease_end_ns, entry.closed_ns, entry.idle_ns) for entry in entries]
+        end = slot.preemption_count
+        entries = (slot.preemptions[index % native.PREEMPTION_RING] for index in range(max(0, end - most), end))
+        return [Preemption(entry.epoch, entry.lease_end_ns, entry.closed_ns, entry.idle_ns) for entry in entries]
 
     def _bubble(self, index: int) -> Bubble:
         entry = self.fields.bubbles[index % native.BUBBLE_RING]

@@ -5,7 +5,7 @@ import enum
 
 from freeride.bus import native
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths, require_private
+from freeride.system.paths import Paths, require_private
 
 
 class Switch(enum.StrEnum):

@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from freeride.bus import devices, task_environment
-from freeride.client import Client
+from freeride.client.connection import Connection
 from freeride.errors import FreeRideError
 from freeride.store import runs
 from freeride.store.queue import Claim, UnknownTask
 from freeride.store.records import State, asks_for_another_start, why_it_cannot_start
+from freeride.system import devices, task_environment
 from freeride.worker import checkpoint_format
 from freeride.worker.pacing import Pacer, StepPrinter
 from freeride.worker.runner import run_task
@@ -44,13 +44,13 @@ def run(
     if resume is None:
         run_task(str(target), arguments or [], backend, Pacer(StepPrinter()))
         return
-    client = Client(address="")
-    for part in client._parts(resume):
-        _resume(part, backend, client)
+    connection = Connection(address="")
+    for part in connection.parts(resume):
+        _resume(part, backend, connection)
 
 
-def _resume(task_id: str, backend: str, client: Client) -> None:
-    with client._store() as store:
+def _resume(task_id: str, backend: str, connection: Connection) -> None:
+    with connection.store() as store:
         if store.read(task_id).state is State.DONE:
             return
         for earlier_id in store.read(task_id).prerequisites:
@@ -61,9 +61,9 @@ def _resume(task_id: str, backend: str, client: Client) -> None:
             if earlier.state is not State.DONE:
                 raise FreeRideError(f"task {task_id} runs after task {earlier.id}, which is {earlier.state}")
         with store.reopen(task_id, task_environment.inheritable(os.environ)) as claim:
-            while _run_once(claim, backend, client):
+            while _run_once(claim, backend, connection):
                 pass
-    client._tell_the_agent(task_id)
+    connection.tell_the_agent(task_id)
     if claim.record.state is not State.DONE:
         raise FreeRideError(f"task {task_id} is {claim.record.state}: {claim.record.reason or 'as was asked'}")
 
@@ -79,11 +79,11 @@ def _take_device(device: str | None) -> str:
     return "cuda"
 
 
-def _run_once(claim: Claim, backend: str, client: Client) -> bool:
+def _run_once(claim: Claim, backend: str, connection: Connection) -> bool:
     """Returns whether the task asks for another start. Its process shares the claim, so nobody else starts it."""
     runs.begin(claim, None, gated=False)
     claim.save(claim.record.moved_to(State.RUNNING))
-    client._tell_the_agent(claim.record.id)
+    connection.tell_the_agent(claim.record.id)
     request, environment = claim.record.request, runs.prepare(claim) | {task_environment.BACKEND: backend}
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES") if backend == "cuda" else "") is not None:

@@ -11,14 +11,14 @@ from typing import Annotated, BinaryIO
 import typer
 
 from freeride.agents import launches
-from freeride.bus import devices as device_names
-from freeride.bus import mps, native, task_environment
-from freeride.bus.paths import Paths, lasting_link
 from freeride.cli import node_commands, output
 from freeride.cli.task_commands import Address
 from freeride.cluster import address as cluster_address
 from freeride.errors import FreeRideError
 from freeride.hooks import setting, startup
+from freeride.system import binaries, mps, task_environment
+from freeride.system import devices as device_names
+from freeride.system.paths import Paths, lasting_link
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 
@@ -84,7 +84,7 @@ def _readable(names: list[str]) -> list[str]:
 
 def _preload_the_guard(paths: Paths) -> None:
     """It goes last, so that the user's own libraries are found first, as they are without it."""
-    library = native.GUARD_LIBRARY
+    library = binaries.GUARD_LIBRARY
     if re.search(r"[\s:$]", str(library)):  # LD_PRELOAD cannot hold these
         try:
             library = lasting_link(library)

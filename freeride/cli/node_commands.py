@@ -12,12 +12,13 @@ import typer
 
 from freeride.agents.options import Options
 from freeride.bus import switch
-from freeride.bus.paths import Paths
 from freeride.cli import output
 from freeride.cli.task_commands import Address
 from freeride.client import Client
+from freeride.client.connection import Connection
 from freeride.cluster import address as cluster_address
 from freeride.errors import FreeRideError, NoAgent
+from freeride.system.paths import Paths
 from freeride.units import parse_share, parse_size_bytes
 
 
@@ -123,7 +124,7 @@ def _turn(position: switch.Switch) -> None:
         switch.turn(paths, position)
     except OSError as error:
         raise FreeRideError(f"cannot write in {paths.home}: {error.strerror}") from error
-    Client(address="")._tell_the_agent(timeout_s=0.3)
+    Connection(address="").tell_the_agent(timeout_s=0.3)
 
 
 def demo(

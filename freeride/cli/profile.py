@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from freeride.agents import history
-from freeride.bus import devices as device_names
-from freeride.bus.notes import CENSUS_VARIABLE
-from freeride.bus.paths import Paths
+from freeride.bus.trainer_status import PROFILE_VARIABLE
 from freeride.cli import launch, node_commands, output, report
 from freeride.errors import FreeRideError
 from freeride.hooks import setting
-from freeride.report import prospects, runs, wording
+from freeride.report import gain_estimate, wording
+from freeride.store import history_reader, history_writer
+from freeride.system import devices as device_names
+from freeride.system.paths import Paths
 from freeride.units import parse_size_bytes
 
 STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
@@ -39,9 +39,9 @@ def profile(
 
     Example: freeride profile --gpu-memory 8G -- torchrun --nproc-per-node 4 train.py
     """
-    from freeride.demo.processes import private_directory, running_agent
+    from freeride.agents.temporary import private_directory, running_agent
 
-    size = prospects.Size(*(None if text is None else parse_size_bytes(text) for text in (gpu_memory, host_memory)))
+    size = gain_estimate.Size(*(None if text is None else parse_size_bytes(text) for text in (gpu_memory, host_memory)))
     if reason := setting.reason_to_stay_out():
         raise FreeRideError(f"there would be nothing to see, since {reason}")
     # A launcher may choose other GPUs than those that are visible here.
@@ -52,11 +52,11 @@ def profile(
     with private_directory():
         with running_agent(served, "--max-slowdown=off"):
             exit_code, was_stopped = _train(command, as_json)
-        found, _ = runs.load(history.folder(Paths.from_environment().state))
+        found, _ = history_reader.load(history_writer.folder(Paths.from_environment().state))
     failure = exit_code if exit_code and not was_stopped else None
-    assessed = prospects.assess(found, size, price, has_failed=failure is not None) | {"exit_code": exit_code}
+    assessed = gain_estimate.assess(found, size, price, has_failed=failure is not None) | {"exit_code": exit_code}
     if found or as_json:
-        summary = wording.of_prospects(assessed, size != prospects.Size(), failure)
+        summary = wording.of_gain_estimate(assessed, size != gain_estimate.Size(), failure)
         try:
             report.show("FreeRide profile", summary, assessed if as_json else None, found, html, trace)
         except FreeRideError as error:
@@ -93,7 +93,7 @@ def _train(command: list[str], keeps_stdout_clear: bool) -> tuple[int, bool]:
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "freeride", "launch", "--", *command],
         stdout=sys.stderr if keeps_stdout_clear else None,
-        env=os.environ | {CENSUS_VARIABLE: "1"},
+        env=os.environ | {PROFILE_VARIABLE: "1"},
         close_fds=False,
         preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
     )

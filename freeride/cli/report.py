@@ -10,14 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
-from freeride.agents import history
 from freeride.bus import control
-from freeride.bus.paths import Paths
 from freeride.cli import output
 from freeride.errors import FreeRideError
-from freeride.report import accounts, html_page, runs, trace, wording
-from freeride.store import logs
+from freeride.report import accounts, html_page, trace, wording
+from freeride.store import history_reader, history_writer, logs
 from freeride.store.queue import Store
+from freeride.system.paths import Paths
 from freeride.units import parse_duration_s
 
 MOST_OUTPUT_CHARACTERS = 120
@@ -74,7 +73,7 @@ def report(
         with contextlib.suppress(OSError):
             store = Store(paths.state_link.readlink())
     with store.explaining_errors():
-        found, problems = runs.load(history.folder(store.root), live, since_ns)
+        found, problems = history_reader.load(history_writer.folder(store.root), live, since_ns)
     for problem in problems:
         print(f"freeride: passing over a file: {output.plain(problem)}", file=sys.stderr)
     if not found:
@@ -99,9 +98,9 @@ def _step_time(text: str) -> tuple[str, float]:
     return task, step_s
 
 
-def live_run(paths: Paths) -> runs.Run | None:
+def live_run(paths: Paths) -> history_reader.Run | None:
     with contextlib.suppress(FileNotFoundError):
-        return runs.read(history.live_file(paths)) if control.agent_is_running(paths) else None
+        return history_reader.read(history_writer.live_file(paths)) if control.agent_is_running(paths) else None
     return None
 
 
@@ -109,7 +108,7 @@ def show(
     title: str,
     summary: wording.Summary,
     as_json: dict[str, Any] | None,
-    found: list[runs.Run],
+    found: list[history_reader.Run],
     html_file: Path | None,
     trace_file: Path | None,
 ) -> None:

@@ -13,10 +13,13 @@ import typer
 
 from freeride.cli import output
 from freeride.errors import FreeRideError
+from freeride.hooks.waits import WORTH_LENDING_NS
 from freeride.units import parse_share, parse_size_bytes
 
 Number = TypeVar("Number", int, float)
 _ADAPTATIONS = {"split_backward": "Adaptive", "deeper_warm_up": "Deeper warm-up"}
+
+SHORTEST_BUBBLE_MS = WORTH_LENDING_NS / 1e6
 
 
 class ScheduleName(enum.StrEnum):
@@ -62,7 +65,7 @@ def simulate(
       freeride simulate --stages 8 --micro-batches 16 --forward 40 --backward 45 --weight 35
       freeride simulate --link-delay 0,0,30 --schedule adaptive --max-in-flight 8 --svg timeline.svg
     """
-    from freeride.pipeline import gains, model, picture, planner, schedules, simulator
+    from freeride.schedule import gains, model, picture, planner, schedules, simulator
 
     model.require_size(stages, micro_batches)
     if stages == 1 and (link_delay != "0" or link_gbps is not None):
@@ -91,7 +94,7 @@ def simulate(
         return timeline, figures | {"in_flight": model.peak_in_flight(order)}
 
     timeline, report = run(builders[schedule](job))
-    report |= dataclasses.asdict(gains.estimate(timeline)) | {"adapted": {}}
+    report |= dataclasses.asdict(gains.estimate(timeline, SHORTEST_BUBBLE_MS)) | {"adapted": {}}
     if schedule is not ScheduleName.ADAPTIVE and any(job.link_latency_ms):
         report["adapted"]["split_backward"] = run(planner.plan(job))[1]
         if schedule is ScheduleName.ONE_F_ONE_B:
@@ -105,7 +108,10 @@ def simulate(
         output.print_json({"schedule": schedule, **report, "ops": [op._asdict() for op in timeline.ops]})
     else:
         print(picture.text(timeline, shutil.get_terminal_size((100, 24)).columns), end="\n\n")
-        print(*(f"{label:16}{text}" for label, text in _summary(report, gains.ASSUMPTIONS).items()), sep="\n")
+        print(
+            *(f"{label:16}{text}" for label, text in _summary(report, gains.assumptions(SHORTEST_BUBBLE_MS)).items()),
+            sep="\n",
+        )
 
 
 def _summary(report: dict[str, Any], assumptions: str) -> dict[str, str]:

@@ -14,13 +14,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from freeride import submission
 from freeride.bus import control
-from freeride.bus.paths import Paths
 from freeride.cli import output
-from freeride.client import Client
+from freeride.client import Client, submission
+from freeride.client.connection import Connection
+from freeride.client.following import log_chunks
+from freeride.client.status import from_the_store
 from freeride.cluster import address as cluster_address
 from freeride.errors import FreeRideError, NoAgent
+from freeride.system.paths import Paths
 from freeride.units import parse_duration_s
 
 TaskId = Annotated[str, typer.Argument(metavar="ID")]
@@ -154,7 +156,7 @@ def status(
     try:
         show(client.status(task_id))
     except NoAgent:
-        stored = client._stored_status(task_id)
+        stored = from_the_store(Connection(address), task_id)
         if stored["tasks"] or stored["unreadable"]:
             show(stored)
         raise
@@ -191,7 +193,7 @@ def logs(
     Example: freeride logs -f t6b2e8f3f9a61c0
     """
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for chunk in Client(address)._log_chunks(task_id, follow=follow):
+    for chunk in log_chunks(Connection(address), task_id, follow=follow):
         sys.stdout.buffer.write(output.plain_lines(decoder.decode(chunk)).encode() if sys.stdout.isatty() else chunk)
         sys.stdout.buffer.flush()
 

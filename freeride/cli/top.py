@@ -7,13 +7,13 @@ from collections import Counter, deque
 from typing import Any
 
 from freeride.bus import control, messages
-from freeride.bus.paths import Paths
 from freeride.cli import output, report
 from freeride.errors import NoAgent
 from freeride.report import wording
 from freeride.report.accounts import ratio
-from freeride.report.runs import Run
+from freeride.store.history_reader import Run
 from freeride.store.records import FINAL_STATES
+from freeride.system.paths import Paths
 from freeride.units import format_size, format_steps
 
 REFRESH_S = 1.0

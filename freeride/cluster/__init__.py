@@ -1,1 +1,1 @@
-"""Many nodes, on Ray. Only the two small programs `member` and `caller` load Ray, since it ends them with its head."""
+"""Many nodes, on Ray. Only the small programs `node_proxy` and `hub_proxy` load Ray, as it ends them with its head."""

@@ -43,7 +43,7 @@ class Hub:
         self._clock = clock
         self._auction = Auction()
         self._queue: Queue | None = None
-        self._names: dict[str, str] = {}  # by member
+        self._names: dict[str, str] = {}  # by agent_id
         self._offers: dict[str, Offer] = {}
         self._heard_s: dict[str, float] = {}
         self._won: dict[str, list[str]] = {}
@@ -58,7 +58,7 @@ class Hub:
     def _silence_s(self) -> float:
         return SILENCE_S + 2 * self._round_s
 
-    def report(self, member: str, host: str, queue: Queue, offer: Offer) -> Reply:
+    def report(self, agent_id: str, host: str, queue: Queue, offer: Offer) -> Reply:
         now_s = self._clock()
         if is_due := now_s >= self._next_auction_s:
             self._drop_the_silent(now_s)
@@ -66,7 +66,7 @@ class Hub:
             self._queue = queue
         name, changed_ids = host, []
         if queue["identity"] == self._queue["identity"]:
-            name = self._names[member] = self._names.get(member) or self._free_name(host)
+            name = self._names[agent_id] = self._names.get(agent_id) or self._free_name(host)
             since_s = self._heard_s.get(name, now_s)
             changed_ids = [each for _, each in itertools.takewhile(lambda news: news[0] >= since_s, self._news)]
             self._offers[name], self._heard_s[name] = offer, now_s
@@ -82,8 +82,8 @@ class Hub:
             valid_s=self._silence_s,
         )
 
-    def leave(self, member: str) -> None:
-        if name := self._names.pop(member, None):
+    def leave(self, agent_id: str) -> None:
+        if name := self._names.pop(agent_id, None):
             del self._offers[name], self._heard_s[name]
 
     def announce(self, task_ids: list[str]) -> None:
@@ -104,6 +104,6 @@ class Hub:
         return next(name for name in names if name not in self._offers)
 
     def _drop_the_silent(self, now_s: float) -> None:
-        for member, name in list(self._names.items()):
+        for agent_id, name in list(self._names.items()):
             if now_s - self._heard_s[name] > self._silence_s:
-                self.leave(member)
+                self.leave(agent_id)

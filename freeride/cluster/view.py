@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from freeride import submission
 from freeride.bus import messages
+from freeride.bus.capacity import check_fit
 from freeride.cluster.hub import Overview
-from freeride.cluster.line import Line
+from freeride.cluster.hub_client import HubClient
 from freeride.errors import FreeRideError, NoAgent
 from freeride.store.queue import Store, require_room
 from freeride.store.records import Record, State, describe_unreadable
@@ -24,7 +24,7 @@ class Cluster:
     """With `named_root`, the user's FREERIDE_STATE_DIR, all but a Status works while the head is down."""
 
     def __init__(self, head: str, named_root: Path | None) -> None:
-        self._line = Line(head)
+        self._hub = HubClient(head)
         self._named_root = self._root = named_root
 
     def root(self) -> Path:
@@ -40,11 +40,11 @@ class Cluster:
                 case messages.Check():
                     self._check(request, store)
                 case messages.Reload(task_ids):
-                    self._line.call("announce", task_ids)
+                    self._hub.call("announce", task_ids)
                 case messages.Cancel(task_id):
                     store.cancel(task_id)
                     with contextlib.suppress(NoAgent):
-                        self._line.call("announce", [task_id])
+                        self._hub.call("announce", [task_id])
                 case messages.Wait(task_ids, timeout_ms):
                     records = list(map(store.read, task_ids))
                     if not all(record.has_ended for record in records):
@@ -57,7 +57,7 @@ class Cluster:
         return None
 
     def _overview(self) -> Overview:
-        overview: Overview = self._line.call("overview")
+        overview: Overview = self._hub.call("overview")
         if (queue := overview["queue"]) and (overview["nodes"] or self._root is None):
             root = self._named_root or Path(queue["path"])
             if Store(root).identity() != queue["identity"]:
@@ -77,7 +77,7 @@ class Cluster:
             raise
         require_room(len(store.listed("open")))
         if nodes:
-            submission.check_fit(request, [node["capacity"] for node in nodes])
+            check_fit(request, [node["capacity"] for node in nodes])
 
 
 def _status(overview: Overview, records: list[Record], unfinished: set[str]) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from freeride.demo.plan import Plan
-from freeride.demo.processes import Child
 from freeride.errors import FreeRideError
+from freeride.system.processes import Child
 
 ORDER_TIMEOUT_S = 300
 UNSERVED_DEVICE = "cpu:9999"  # a stand-in lends nothing

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from freeride.bus.devices import core_of
+from freeride.system.devices import core_of
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ import torch
 import torch.distributed
 
 import freeride
-from freeride.bus.devices import core_of
 from freeride.demo import engine, gpt
 from freeride.demo.plan import Plan
-from freeride.demo.processes import cpu_seconds
 from freeride.hooks.patches import Patches
+from freeride.system.devices import core_of
+from freeride.system.processes import cpu_seconds
 
 
 class Stopwatch:

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from freeride.bus import devices
+from freeride.agents.temporary import private_directory, running_agent
 from freeride.demo.comparison import Comparison
 from freeride.demo.interrupts import interruptible
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.processes import private_directory, running_agent
 from freeride.demo.side_work import ENDLESS, WARM_STEPS, StepFile, Submitted, Uncontrolled, rmat_edges
 from freeride.errors import FreeRideError
 from freeride.report import accounts
 from freeride.store.records import FINAL_STATES
+from freeride.system import devices
 from freeride.tasks import kernels
 from freeride.tasks.files import checks
 

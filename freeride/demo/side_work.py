@@ -11,15 +11,15 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 
-from freeride.bus.devices import core_of
 from freeride.bus.native import HOST_PARKED, MARK_KIND_BITS, LaneFields, SlotFields
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths
 from freeride.client import Client
-from freeride.demo.processes import Child
 from freeride.errors import FreeRideError
 from freeride.hooks.lender import Lender, Ticket
 from freeride.store.records import FINAL_STATES
+from freeride.system.devices import core_of
+from freeride.system.paths import Paths
+from freeride.system.processes import Child
 
 OWNER = 1  # each task here has its device to itself
 ENDLESS = str(10**12)

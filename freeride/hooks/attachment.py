@@ -3,7 +3,7 @@
 import sys
 
 from freeride.errors import FreeRideError
-from freeride.hooks import notes, setting, signals
+from freeride.hooks import setting, signals, status
 from freeride.hooks.adapters import deepspeed, megatron, pipelining, stalls
 from freeride.hooks.lender import Lender, warn_once
 from freeride.hooks.patches import Patches
@@ -76,7 +76,7 @@ def _watching(patches: Patches) -> None:
 def report_unhooked(reason: str) -> None:
     warn_once(reason)
     with signals.ignoring(Exception):
-        notes.publish(setting.default_device(), unhooked=reason)
+        status.publish(setting.default_device(), unhooked=reason)
 
 
 def attach(engine: object = None) -> Hooks:

@@ -3,9 +3,9 @@
 from freeride.bus.iterations import is_lent, next_not_lent
 from freeride.bus.page import Iteration, Page
 
-# A rest outlasts any usual iteration, and still ends if the trainer stalls or dies in it.
-REST_ITERATIONS = 4
-REST_MARGIN_NS = 1_000_000_000
+# A control outlasts any usual iteration, and still ends if the trainer stalls or dies in it.
+CONTROL_TIMEOUT_ITERATIONS = 4
+CONTROL_TIMEOUT_MARGIN_NS = 1_000_000_000
 
 
 class Iterations:
@@ -31,9 +31,9 @@ class Iterations:
         was_lent = self._lent
         self._number, self._start_ns, self._lent = number, now_ns, is_lent(number, fields.lent_ppm)
         if not self._lent:
-            page.rest(now_ns + REST_ITERATIONS * self._length_ns + REST_MARGIN_NS)
+            page.begin_control(now_ns + CONTROL_TIMEOUT_ITERATIONS * self._length_ns + CONTROL_TIMEOUT_MARGIN_NS)
         elif not was_lent:
-            page.rest(0)
+            page.begin_control(0)
 
 
 def _forecast_the_control(page: Page, number: int, bubbles_ns: int) -> None:

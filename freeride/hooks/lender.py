@@ -13,12 +13,12 @@ from time import monotonic_ns
 from typing import Any, NamedTuple, TypeVar
 
 from freeride.bus import native
-from freeride.bus.devices import core_of
-from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
-from freeride.hooks import gpu, notes, signals
+from freeride.hooks import gpu, signals, status
 from freeride.hooks.timeline import Timeline, former_pages
 from freeride.hooks.waits import Sharing, Sites, StreamWait, Transfer, Wait
+from freeride.system.devices import core_of
+from freeride.system.paths import Paths
 
 LOOK_FOR_AGENT_NS = 100_000_000
 CHECK_AGENT_NS = 500_000_000
@@ -142,7 +142,7 @@ class Lender:
 
     def has_tasks(self) -> bool:
         timeline = self._timeline
-        return timeline is not None and bool(timeline.page.fields.heirs)
+        return timeline is not None and bool(timeline.page.fields.run_queue)
 
     def takes_turns(self) -> bool:
         """Whether a task takes turns with this trainer's spinning kernels. Its waits must then be timed exactly."""
@@ -259,7 +259,7 @@ class Lender:
         with signals.ignoring(Exception):
             self._end_timeline()
         warn_once(self.failure)
-        notes.publish(self.device, unhooked=self.failure)
+        status.publish(self.device, unhooked=self.failure)
 
     def disown(self) -> None:
         """In a forked child, where the page, the socket and CUDA all belong to the parent."""

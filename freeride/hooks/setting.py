@@ -4,15 +4,14 @@ import os
 import sys
 from typing import Any
 
-from freeride.bus import devices
-from freeride.bus.page import PAGE_VARIABLE
 from freeride.hooks import gpu
+from freeride.system import devices, task_environment
 
 
 def reason_to_stay_out() -> str | None:
     if os.environ.get("FREERIDE_DISABLE", "").lower() not in ("", "0", "false", "no"):
         return "FREERIDE_DISABLE is set"
-    if PAGE_VARIABLE in os.environ:
+    if task_environment.PAGE in os.environ:
         return "this process is itself a side task"
     loading = sys.modules.get("torch.utils.data")
     if getattr(loading, "get_worker_info", lambda: None)() is not None:

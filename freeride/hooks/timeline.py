@@ -19,12 +19,12 @@ from typing import Protocol
 import zmq
 
 from freeride.bus import events, messages
-from freeride.bus.devices import core_of
 from freeride.bus.page import Page, Role, has_agent
-from freeride.bus.paths import Paths, require_private
 from freeride.hooks import resources, signals
 from freeride.hooks.iterations import Iterations
 from freeride.hooks.waits import ANCHOR_NS, Close, Command, Offer, Revise, Wait
+from freeride.system.devices import core_of
+from freeride.system.paths import Paths, require_private
 
 LOOK_FOR_STALLS_NS = 100_000_000
 REPORT_MEMORY_NS = 250_000_000

@@ -12,7 +12,7 @@ from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from freeride.errors import FreeRideError
-from freeride.hooks import census, notes, signals
+from freeride.hooks import bubble_profile, signals, status
 from freeride.hooks.lender import Lender, Result, Ticket, shielded
 from freeride.hooks.peers.notifications import Address, Peers
 from freeride.hooks.waits import MOST_PLACES, Arrival, Transfer, TransferTime
@@ -59,7 +59,7 @@ class _Batch:
     is_linked: bool = False
     listens: bool = False
     is_heard: bool = False
-    profile: census.Census | None = None
+    profile: bubble_profile.BubbleProfile | None = None
 
 
 class Watcher:
@@ -100,8 +100,8 @@ class Watcher:
         if batch.is_linked and find_stage and self._has_told_its_stage is not lender:
             self._has_told_its_stage = lender
             with signals.ignoring(Exception):  # it is only a label
-                notes.publish(lender.device, stage=int(find_stage()))
-        batch.profile = census.of(lender) if batch.is_linked else None
+                status.publish(lender.device, stage=int(find_stage()))
+        batch.profile = bubble_profile.of(lender) if batch.is_linked else None
         if batch.profile:
             batch.profile.begin_batch(trains="eval" not in batch.kind)
 

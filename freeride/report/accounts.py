@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from freeride.report.runs import Device, Run
+from freeride.store.history_reader import Device, Run
 
 NS_PER_HOUR = 3600e9
 Z_95 = 1.96

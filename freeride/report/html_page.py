@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from importlib import resources
 
-from freeride.report.runs import Device, Run
 from freeride.report.wording import Summary, Table, duration, moment
+from freeride.store.history_reader import Device, Run
 
 TASK_COLOURS = 6
 BUBBLES_AT_FIRST = 24

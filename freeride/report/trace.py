@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from freeride.report.runs import Device, Run
+from freeride.store.history_reader import Device, Run
 
 TRAINER, SIDE_WORK = 1, 2
 

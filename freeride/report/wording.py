@@ -1,12 +1,12 @@
-"""The accounts and prospects in words, for the terminal and the page. Each of those escapes the text itself."""
+"""The accounts and the gain estimate in words, for the terminal and the page. Each of those escapes the text itself."""
 
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from freeride.bus.devices import core_of
 from freeride.report.accounts import is_too_noisy
-from freeride.report.prospects import KINDS, LEAST_ITERATIONS
+from freeride.report.gain_estimate import KINDS, LEAST_ITERATIONS
+from freeride.system.devices import core_of
 from freeride.units import format_size
 
 MOST_TASKS_SHOWN = 50
@@ -137,7 +137,7 @@ def of_accounts(report: dict[str, Any]) -> Summary:
     notes = [
         f"From {moment(report['from_s'])} to {moment(report['until_s'])}.",
         "Measured: training, bubble and lent time, steps, and any slowdown (with its 95% interval) or energy.",
-        "Unknown: what the hooks themselves cost, since the rested iterations have them too.",
+        "Unknown: what the hooks themselves cost, since the control iterations have them too.",
     ]
     if any(task["side_work_from"] == "lent time" for task in report["tasks"]):
         notes[2:2] = [
@@ -187,7 +187,7 @@ def _profile_figures(profile: dict[str, Any]) -> list[str]:
     ]
 
 
-def of_prospects(profile: dict[str, Any], asks_for_a_fit: bool, failure: int | None = None) -> Summary:
+def of_gain_estimate(profile: dict[str, Any], asks_for_a_fit: bool, failure: int | None = None) -> Summary:
     devices = profile["devices"]
     headline = limits_of_profile(profile, failure) + _profile_figures(profile)
     verdicts = {True: "yes", False: "no", None: "unknown" if asks_for_a_fit else None}

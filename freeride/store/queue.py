@@ -26,8 +26,6 @@ from typing import Annotated, Any, BinaryIO, Literal
 
 import msgspec
 
-from freeride.bus import durable, leftovers
-from freeride.bus.paths import make_private, require_private
 from freeride.errors import FreeRideError
 from freeride.store.records import (
     ENDED_TASKS_KEPT,
@@ -40,6 +38,8 @@ from freeride.store.records import (
     State,
     TaskId,
 )
+from freeride.system import durable, leftovers
+from freeride.system.paths import make_private, require_private
 
 MAX_UNFINISHED_TASKS = 20_000
 # An agent that looks a task over holds its lock for an instant, and one that has ended it until that is stored.

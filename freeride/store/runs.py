@@ -5,11 +5,11 @@ import os
 import secrets
 import signal
 
-from freeride.bus import task_environment as variables
 from freeride.errors import FreeRideError
 from freeride.store import logs
 from freeride.store.queue import CHECKPOINT_FOLDER, Claim
 from freeride.store.records import State
+from freeride.system import task_environment as variables
 
 MAX_REASON_LENGTH = 300
 

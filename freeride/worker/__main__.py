@@ -7,9 +7,9 @@ import sys
 import traceback
 from pathlib import Path
 
-from freeride.bus import task_environment as variables
-from freeride.bus.page import OWNER_VARIABLE, PAGE_VARIABLE, Page
+from freeride.bus.page import Page
 from freeride.errors import FreeRideError
+from freeride.system import task_environment as variables
 from freeride.units import parse_duration_s
 from freeride.worker.checkpoints import CannotResume
 from freeride.worker.joining import Shard
@@ -18,10 +18,10 @@ from freeride.worker.runner import run_task
 
 
 def _pacer() -> Pacer:
-    if PAGE_VARIABLE not in os.environ:
+    if variables.PAGE not in os.environ:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # `run --resume` turns Ctrl-C into SIGTERM
         return Pacer(StepPrinter())
-    page, owner = Page(Path(os.environ[PAGE_VARIABLE])), int(os.environ[OWNER_VARIABLE])
+    page, owner = Page(Path(os.environ[variables.PAGE])), int(os.environ[variables.OWNER])
     step_limit_ns = int(parse_duration_s(os.environ.get(variables.STEP_LIMIT, "0")) * 1e9)
     kind = GatedPacer if os.environ[variables.GATED] == "1" else WholeStepPacer
     return kind(page, owner, step_limit_ns, int(os.environ[variables.OVERRUNS]))

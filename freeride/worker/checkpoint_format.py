@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from freeride.bus import durable
+from freeride.system import durable
 
 FORMAT_VERSION = 2
 HEADER = "checkpoint.json"

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from freeride.bus import durable
 from freeride.errors import FreeRideError
+from freeride.system import durable
 from freeride.worker.checkpoint_format import SavedOutput, checksum_of_start
 
 FORMAT_VERSION = 1

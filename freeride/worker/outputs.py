@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from freeride.bus import durable
 from freeride.errors import FreeRideError
+from freeride.system import durable
 from freeride.worker.checkpoint_format import SavedOutput, checksum_of_start
 from freeride.worker.stop_signals import StopSignals
 

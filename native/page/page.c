@@ -88,8 +88,8 @@ static bool is_extended(fr_page *page, uint64_t word) { return page->extended_ep
 
 uint64_t fr_lease_end_ns(fr_page *page, uint64_t word) {
     if (is_extended(page, word)) return page->extended_end_ns;
-    uint64_t end_ns = page->forecast_end_ns, lead_ns = fr_slot_of(page, fr_owner(word))->lead_ns;
-    return end_ns > lead_ns ? end_ns - lead_ns : 0;
+    uint64_t end_ns = page->forecast_end_ns, margin_ns = fr_slot_of(page, fr_owner(word))->margin_ns;
+    return end_ns > margin_ns ? end_ns - margin_ns : 0;
 }
 
 static void announce_lease(fr_page *page, uint32_t owner) {
@@ -100,10 +100,10 @@ static void announce_lease(fr_page *page, uint32_t owner) {
 
 static bool is_task(uint32_t owner) { return owner != FR_NOBODY && owner <= FR_SLOTS; }
 
-static uint32_t first_heir(uint32_t heirs) { return heirs & ((1u << FR_HEIR_BITS) - 1); }
+static uint32_t first_in_queue(uint32_t run_queue) { return run_queue & ((1u << FR_OWNER_BITS) - 1); }
 
 bool fr_is_barred(fr_page *page, uint32_t owner, uint64_t now_ns) {
-    return fr_slot_of(page, owner)->frozen || now_ns < page->rest_until_ns;
+    return fr_slot_of(page, owner)->frozen || now_ns < page->control_until_ns;
 }
 
 static bool may_have(fr_page *page, uint64_t word, uint64_t now_ns) {
@@ -114,32 +114,32 @@ static bool may_have(fr_page *page, uint64_t word, uint64_t now_ns) {
 static bool is_long_enough(fr_page *page, uint64_t word, uint64_t need_ns, uint64_t now_ns) {
     /* Nobody knows when an overdue wait will end, so there is no better moment to wait for. */
     if (is_extended(page, word)) return true;
-    uint64_t longest_ns = page->longest_ns, lead_ns = fr_slot_of(page, fr_owner(word))->lead_ns;
-    uint64_t best_ns = longest_ns > lead_ns ? longest_ns - lead_ns : 0;
+    uint64_t longest_ns = page->longest_ns, margin_ns = fr_slot_of(page, fr_owner(word))->margin_ns;
+    uint64_t best_ns = longest_ns > margin_ns ? longest_ns - margin_ns : 0;
     if (need_ns > best_ns / 10 * 9) need_ns = best_ns / 4 * 3;
     return fr_lease_end_ns(page, word) > now_ns + need_ns;
 }
 
-static uint32_t choose_heir(fr_page *page, uint32_t epoch, uint64_t now_ns, bool must_use) {
+static uint32_t choose_owner(fr_page *page, uint32_t epoch, uint64_t now_ns, bool must_use) {
     uint32_t fallback = FR_NOBODY;
-    for (uint32_t heirs = page->heirs; heirs; heirs >>= FR_HEIR_BITS) {
-        uint32_t heir = first_heir(heirs);
-        if (!may_have(page, word_of(epoch, heir), now_ns)) continue;
-        fr_slot *slot = fr_slot_of(page, heir);
+    for (uint32_t run_queue = page->run_queue; run_queue; run_queue >>= FR_OWNER_BITS) {
+        uint32_t owner = first_in_queue(run_queue);
+        if (!may_have(page, word_of(epoch, owner), now_ns)) continue;
+        fr_slot *slot = fr_slot_of(page, owner);
         uint64_t need_ns = slot->need_ns;
-        if ((need_ns || slot->host != FR_HOST_FREE) && is_long_enough(page, word_of(epoch, heir), need_ns, now_ns))
-            return heir;
-        if (!fallback && !must_use) fallback = heir;
+        if ((need_ns || slot->host != FR_HOST_FREE) && is_long_enough(page, word_of(epoch, owner), need_ns, now_ns))
+            return owner;
+        if (!fallback && !must_use) fallback = owner;
     }
     return fallback;
 }
 
-uint32_t fr_choose_heir(fr_page *page, uint32_t epoch) { return choose_heir(page, epoch, fr_now_ns(), false); }
+uint32_t fr_choose_owner(fr_page *page, uint32_t epoch) { return choose_owner(page, epoch, fr_now_ns(), false); }
 
-void fr_rest(fr_page *page, uint64_t until_ns) {
-    page->rest_until_ns = until_ns;
-    for (uint32_t heirs = page->heirs; heirs; heirs >>= FR_HEIR_BITS)
-        if (is_task(first_heir(heirs))) fr_doorbell_ring(&fr_slot_of(page, first_heir(heirs))->doorbell);
+void fr_begin_control(fr_page *page, uint64_t until_ns) {
+    page->control_until_ns = until_ns;
+    for (uint32_t run_queue = page->run_queue; run_queue; run_queue >>= FR_OWNER_BITS)
+        if (is_task(first_in_queue(run_queue))) fr_doorbell_ring(&fr_slot_of(page, first_in_queue(run_queue))->doorbell);
 }
 
 uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {
@@ -151,7 +151,7 @@ uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {
     bubble->forecast_ns = forecast_ns;
     bubble->close_ns = 0;
     bubble->epoch = ticket + 1;
-    page->word = word_of(ticket + 1, choose_heir(page, ticket + 1, now_ns, false));
+    page->word = word_of(ticket + 1, choose_owner(page, ticket + 1, now_ns, false));
     return now_ns;
 }
 
@@ -168,7 +168,7 @@ void fr_revise(fr_page *page, uint64_t end_ns) {
     page->erratic_after_ns = 0;
     page->extended_epoch = 0;
     uint64_t word = page->word, now_ns = fr_now_ns();
-    if (!is_task(fr_owner(word))) fr_grant(page, fr_epoch(word), choose_heir(page, fr_epoch(word), now_ns, false), 0);
+    if (!is_task(fr_owner(word))) fr_grant(page, fr_epoch(word), choose_owner(page, fr_epoch(word), now_ns, false), 0);
     else if (fr_lease_end_ns(page, word) <= now_ns) fr_revoke(page, word);
     else fr_doorbell_ring(&fr_slot_of(page, fr_owner(word))->doorbell);
 }
@@ -212,8 +212,8 @@ bool fr_revoke(fr_page *page, uint64_t word) {
 }
 
 static void pass_on(fr_page *page, uint64_t word) {
-    uint32_t heir = choose_heir(page, fr_epoch(word), fr_now_ns(), true);
-    if (heir && heir != fr_owner(word) && fr_revoke(page, word)) fr_grant(page, fr_epoch(word), heir, 0);
+    uint32_t owner = choose_owner(page, fr_epoch(word), fr_now_ns(), true);
+    if (owner && owner != fr_owner(word) && fr_revoke(page, word)) fr_grant(page, fr_epoch(word), owner, 0);
 }
 
 bool fr_await_lease(fr_page *page, uint32_t owner, uint64_t need_ns, bool park, uint64_t deadline_ns) {

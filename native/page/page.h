@@ -21,11 +21,11 @@
 #define FR_PAGE_BYTES 131072u
 #define FR_SLOTS 8u
 #define FR_BUBBLE_RING 256u
-#define FR_DRAIN_RING 128u
+#define FR_PREEMPTION_RING 128u
 #define FR_ITERATION_RING 512u
 #define FR_GPU_USERS 32u
 #define FR_LANES 256u
-#define FR_HEIR_BITS 4u
+#define FR_OWNER_BITS 4u
 #define FR_NOBODY 0u /* owners are 1 to FR_SLOTS */
 #define FR_FOREVER UINT64_MAX
 #define FR_NEED_LONGEST UINT64_MAX
@@ -72,10 +72,10 @@ typedef struct {
     _Atomic uint64_t epoch, open_ns, forecast_ns, close_ns;
 } fr_bubble;
 
-/* How long the GPU ran on after one lease. */
+/* The preemption latency of one lease: how long the GPU ran on after it. */
 typedef struct {
     _Atomic uint64_t epoch, lease_end_ns, closed_ns, idle_ns;
-} fr_drain;
+} fr_preemption;
 
 typedef struct {
     _Atomic uint64_t number, length_ns, lent;
@@ -99,7 +99,7 @@ typedef struct {
     _Atomic uint32_t frozen;   /* agent and `freeride pause`: no leases, and no host work either */
     _Atomic uint32_t leases;   /* whoever grants: a count */
     _Atomic uint32_t saving;   /* task: it is writing a checkpoint */
-    _Atomic uint64_t lead_ns;  /* agent: how long before a forecast end the lease stops */
+    _Atomic uint64_t margin_ns;  /* agent: how long before a forecast end the lease stops */
     _Atomic uint64_t need_ns;  /* task: the lease that it waits for, 0 if it does not wait */
     _Atomic uint64_t stopped_ns;  /* supervisor: time spent under SIGSTOP */
     _Atomic uint64_t granted_ns;  /* supervisor: time in leases and in free host work */
@@ -107,7 +107,7 @@ typedef struct {
     _Atomic uint64_t steps;       /* task */
     _Atomic uint64_t total;       /* task: 0 if unknown */
     _Atomic uint64_t step_due_ns; /* task: the granted_ns by which its step must end, 0 outside a step */
-    _Atomic uint64_t drain_count; /* supervisor */
+    _Atomic uint64_t preemption_count; /* supervisor */
     _Atomic uint64_t host_limit_bytes;   /* agent; 0 is no limit */
     _Atomic uint64_t host_bytes;         /* supervisor */
     _Atomic uint64_t host_refused_bytes; /* supervisor: what the task held when it was killed for it */
@@ -125,14 +125,14 @@ typedef struct {
     _Atomic int64_t priority;           /* agent */
     fr_lane lanes[FR_LANES];
     fr_gpu_user gpu_users[FR_GPU_USERS];
-    fr_drain drains[FR_DRAIN_RING]; /* supervisor */
+    fr_preemption preemptions[FR_PREEMPTION_RING]; /* supervisor */
 } fr_slot;
 
 typedef struct {
     _Atomic uint64_t word;
     _Atomic uint32_t version; /* agent, before the file gets its name */
     /* agent: the owners, from the low bits up. The first that can use a bubble owns it from its first instant. */
-    _Atomic uint32_t heirs;
+    _Atomic uint32_t run_queue;
     _Atomic uint32_t paused;          /* agent and `freeride pause`: the hooks do nothing */
     _Atomic uint32_t lent_ppm;        /* agent: the share of iterations to lend; 0 is all, with no budget */
     _Atomic uint64_t longest_ns;      /* agent: the longest recent forecast */
@@ -154,7 +154,7 @@ typedef struct {
     _Atomic uint64_t memory_requests; /* guard: a count */
     _Atomic uint64_t bubble_count;    /* trainer: finished bubbles */
     _Atomic uint64_t bubble_total_ns; /* trainer */
-    _Atomic uint64_t rest_until_ns;   /* trainer: until then, every slot is as if frozen */
+    _Atomic uint64_t control_until_ns;   /* trainer: until then, every slot is as if frozen */
     _Atomic uint64_t iteration_count; /* trainer */
     _Atomic uint64_t marks_iterations; /* trainer */
     _Atomic uint64_t trainer_pid;     /* trainer: in its own namespace, so never to be signalled */
@@ -206,11 +206,11 @@ FR_EXPORT void fr_revise(fr_page *page, uint64_t end_ns);
 /* Takes the device back and voids every ticket. Returns the bubble's length, 0 if none was open. */
 FR_EXPORT uint64_t fr_close(fr_page *page);
 /* Keeps all side work still until `until_ns`; 0 ends that. */
-FR_EXPORT void fr_rest(fr_page *page, uint64_t until_ns);
+FR_EXPORT void fr_begin_control(fr_page *page, uint64_t until_ns);
 bool fr_is_barred(fr_page *page, uint32_t owner, uint64_t now_ns);
 
-/* The first heir that can use the rest of bubble `epoch`, else the first that may have it. */
-FR_EXPORT uint32_t fr_choose_heir(fr_page *page, uint32_t epoch);
+/* The first task in the run queue that can use the rest of bubble `epoch`, else the first that may have it. */
+FR_EXPORT uint32_t fr_choose_owner(fr_page *page, uint32_t epoch);
 /* Agent. Lends bubble `epoch` until `until_ns`, or until its forecast end if that is 0.
  * With FR_NOBODY, it only sets that end. */
 FR_EXPORT bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns);
@@ -220,7 +220,7 @@ uint64_t fr_lease_end_ns(fr_page *page, uint64_t word);
 
 /* Task. Sleeps until it holds a lease with `need_ns` left, or most of the longest bubble if none is
  * that long. False after a signal or at the deadline. `park` is for a task with one thread of work,
- * which also hands a lease that it cannot use to an heir that can. */
+ * which also hands a lease that it cannot use to a queued task that can. */
 FR_EXPORT bool fr_await_lease(fr_page *page, uint32_t owner, uint64_t need_ns, bool park,
                               uint64_t deadline_ns);
 

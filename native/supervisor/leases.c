@@ -5,15 +5,15 @@
 #include <unistd.h>
 
 #include "controls.h"
-#include "drain.h"
+#include "preemption.h"
 #include "slices.h"
 #include "tree.h"
 
 /* A gated host may go on filling its queue for this long. After that it would only spin. */
 #define RUN_AHEAD_NS 5000000u
 /* Work that still runs this long after the safety margin has run out loses its long time slice. */
-#define DRAIN_PATIENCE_NS 500000u
-#define MOST_DRAIN_NS 3000000u
+#define PREEMPTION_PATIENCE_NS 500000u
+#define LONGEST_PREEMPTION_NS 3000000u
 /* The time that a task was given is brought up to date at least this often. */
 #define ACCOUNT_EVERY_NS 100000000u
 /* A stream that only waits for another one, held at the gate, moves within this much of a lease. */
@@ -32,7 +32,7 @@ typedef struct {
     bool gated, on_core;
     uint64_t held_word, lease_end_ns; /* held_word is 0 outside a lease */
     uint64_t stop_at_ns, stopped_at_ns;
-    drain_watch drain;
+    preemption_watch watch;
     lease_end ended;
     accounts books;
 } enforcer;
@@ -76,7 +76,7 @@ static void account(fr_slot *slot, accounts *books, uint64_t now_ns, bool holds,
 static uint64_t count_down(enforcer *self, uint64_t now_ns) {
     fr_slot *slot = self->slot;
     if (!slot->has_long_launches) return FR_FOREVER;
-    uint64_t left_ns = self->lease_end_ns - now_ns, longest_ns = self->page->longest_ns, margin_ns = slot->lead_ns;
+    uint64_t left_ns = self->lease_end_ns - now_ns, longest_ns = self->page->longest_ns, margin_ns = slot->margin_ns;
     /* A launch that fits nowhere starts early in the longest bubble. */
     uint64_t best_ns = longest_ns > margin_ns ? (longest_ns - margin_ns) / 8 * 7 : 0;
     if (left_ns > best_ns + LEAST_LEFT_NS) {
@@ -91,7 +91,7 @@ static uint64_t count_down(enforcer *self, uint64_t now_ns) {
 static uint64_t during_lease(enforcer *self, uint64_t word, uint64_t now_ns) {
     if (!self->gated) return self->lease_end_ns;
     uint64_t wake_ns = earlier(self->lease_end_ns, count_down(self, now_ns));
-    drain_end(self->slot, &self->drain);
+    preemption_end(self->slot, &self->watch);
     return earlier(wake_ns, slices_in_lease(self->page, self->slot, word, now_ns));
 }
 
@@ -101,20 +101,20 @@ static void after_lease(enforcer *self, uint64_t now_ns) {
     if (!self->gated) return;
     slot->lease_left = fr_lease_left(0);
     controls_measure_queue(slot);
-    /* A drain in turns with the trainer says nothing about the safety margin that other bubbles need. */
+    /* A preemption in turns with the trainer says nothing about the safety margin that other bubbles need. */
     bool is_recorded = !self->page->takes_turns || slices_is_long(slot);
-    self->drain = drain_begin(self->page, slot, fr_epoch(self->held_word), self->lease_end_ns, is_recorded);
-    self->ended = (lease_end){self->drain.closed_ns, !is_recorded || self->drain.closed_ns < self->lease_end_ns};
+    self->watch = preemption_begin(self->page, slot, fr_epoch(self->held_word), self->lease_end_ns, is_recorded);
+    self->ended = (lease_end){self->watch.closed_ns, !is_recorded || self->watch.closed_ns < self->lease_end_ns};
 }
 
 static uint64_t between_leases(enforcer *self, uint64_t now_ns, bool barred) {
     if (!self->gated) return FR_FOREVER;
     fr_slot *slot = self->slot;
-    uint64_t wake_ns = drain_poll(slot, &self->drain);
-    uint64_t patience_ns = earlier(slot->lead_ns + DRAIN_PATIENCE_NS, MOST_DRAIN_NS);
-    if (self->drain.active && now_ns < self->drain.closed_ns + patience_ns) return wake_ns;
-    /* From here on, the drain is in turns with the trainer. What has been seen of it raises the margin a little. */
-    drain_end(slot, &self->drain);
+    uint64_t wake_ns = preemption_poll(slot, &self->watch);
+    uint64_t patience_ns = earlier(slot->margin_ns + PREEMPTION_PATIENCE_NS, LONGEST_PREEMPTION_NS);
+    if (self->watch.active && now_ns < self->watch.closed_ns + patience_ns) return wake_ns;
+    /* From here on, the preemption is in turns with the trainer. What has been seen of it raises the margin a little. */
+    preemption_end(slot, &self->watch);
     return slices_between_leases(self->page, slot, self->ended, barred, now_ns);
 }
 
@@ -169,8 +169,8 @@ void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core) {
         bool runs_freely = slot->host == FR_HOST_FREE && !self.stopped_at_ns;
         account(slot, &self.books, now_ns, holds, runs_freely);
         if (holds || runs_freely) wake_ns = earlier(wake_ns, now_ns + ACCOUNT_EVERY_NS);
-        uint64_t rest_until_ns = page->rest_until_ns;
-        if (rest_until_ns > now_ns) wake_ns = earlier(wake_ns, rest_until_ns);
+        uint64_t control_until_ns = page->control_until_ns;
+        if (control_until_ns > now_ns) wake_ns = earlier(wake_ns, control_until_ns);
         fr_doorbell_wait(&slot->doorbell, seen, wake_ns);
     }
 }

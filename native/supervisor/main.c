@@ -88,7 +88,7 @@ static void ignore_the_schedulers_signals(void) {
     signal(SIGUSR2, SIG_IGN);
 }
 
-/* Should we be killed, this is how the task's processes are found (freeride/bus/leftovers.py). Linux does not enforce
+/* Should we be killed, this is how the task's processes are found (freeride/system/leftovers.py). Linux does not enforce
  * the limit, and unlike a variable it passes to every child. */
 static void mark_the_task(void) {
     const char *run = getenv("FREERIDE_RUN");

@@ -12,8 +12,8 @@ from link_cases.ranks import WIDTH
 from link_cases.trainers import DeepSpeedTrainer, SleepingStage, TorchTrainer
 from torch import nn
 
+from freeride.adapt import adaptation, coordinator, memory, op_clock
 from freeride.hooks.patches import Patches
-from freeride.pipeline import adaptation, council, memory, op_clock
 
 MICRO_BATCHES = 6
 SHAPE = (2, 8, WIDTH)
@@ -117,7 +117,7 @@ class TestedRank(Rank, logging.Handler):
         def now_ms():
             return time.monotonic() * 1000 + (-1) ** self.rank * self.rank * 3_600_000
 
-        for module in (op_clock, council):
+        for module in (op_clock, coordinator):
             self.meddling.set(module, "now_ms", now_ms)
 
     def lose_patience(self):

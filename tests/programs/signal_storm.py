@@ -20,11 +20,11 @@ import torch.distributed
 
 import freeride
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths
 from freeride.hooks.adapters import distributed
 from freeride.hooks.lender import lender_for
 from freeride.hooks.patches import Patches
 from freeride.hooks.watcher import Call, Part, watcher
+from freeride.system.paths import Paths
 
 draws, seconds = random.Random(int(sys.argv[1])), float(sys.argv[2])
 HOOKS_FOLDER = str(Path(freeride.__file__).parent)

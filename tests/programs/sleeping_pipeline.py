@@ -20,7 +20,7 @@ class Layer(torch.nn.Linear):
 
 rank = int(os.fork() == 0)
 os.environ |= {"FREERIDE_DEVICE": f"cpu:{rank}", "GLOO_SOCKET_IFNAME": "lo"}
-torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/rendezvous", rank=rank, world_size=2)
 stage = pipelining.PipelineStage(Layer(4, 4), rank, 2, torch.device("cpu"))
 schedule, rows = pipelining.ScheduleGPipe(stage, 1, torch.nn.functional.mse_loss), torch.ones(2, 4)
 for _ in range(25):

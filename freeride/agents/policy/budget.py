@@ -1,7 +1,7 @@
 """Measures the slowdown while training, and lends fewer iterations when it is over the budget.
 
-A block is the iterations up to and including a control. Within it, lent iterations are compared with those that
-rested, so drift cancels. Had side work no effect, the rested ones would be a fair draw from the block, and so the
+A block is the iterations up to and including a control. Within it, lent iterations are compared with the
+controls, so drift cancels. Had side work no effect, the controls would be a fair draw from the block, and so the
 spread of the others gives the error of even one control. A stall of the trainer's own widens the interval, and is
 not taken for harm.
 """
@@ -45,12 +45,13 @@ def _mean_and_squares(lengths_ns: list[int]) -> tuple[float, float]:
     return mean, sum((length - mean) ** 2 for length in lengths_ns)
 
 
-def _block(lent_ns: list[int], rested_ns: list[int]) -> _Block:
-    (lent_mean, lent_squares), (rested_mean, rested_squares) = map(_mean_and_squares, (lent_ns, rested_ns))
-    lents, rests = len(lent_ns), len(rested_ns)
-    spread = (lent_squares + rested_squares) / (lents + rests - 2)
-    variance = spread * lents * (1 + lents / rests)
-    return _Block(rested_mean * (lents + rests), (lent_mean - rested_mean) * lents, variance, lents, lents + rests)
+def _block(lent_ns: list[int], control_ns: list[int]) -> _Block:
+    (lent_mean, lent_squares), (control_mean, control_squares) = map(_mean_and_squares, (lent_ns, control_ns))
+    lent_count, control_count = len(lent_ns), len(control_ns)
+    count = lent_count + control_count
+    spread = (lent_squares + control_squares) / (count - 2)
+    variance = spread * lent_count * (1 + lent_count / control_count)
+    return _Block(control_mean * count, (lent_mean - control_mean) * lent_count, variance, lent_count, count)
 
 
 def _estimate(blocks: list[_Block]) -> Estimate:
@@ -67,15 +68,15 @@ class Budget:
         self.estimate: Estimate | None = None  # at the present share, or else at the one before
         self._blocks: deque[_Block] = deque(maxlen=BLOCKS_KEPT)
         self._lent_ns: list[int] = []
-        self._rested_ns: list[int] = []
+        self._control_ns: list[int] = []
 
     def add(self, iteration: Iteration) -> None:
         """For iterations in which the device had side work."""
-        (self._lent_ns if iteration.lent else self._rested_ns).append(iteration.length_ns)
-        count = len(self._lent_ns) + len(self._rested_ns)
-        if is_control(iteration.number) and self._rested_ns and count >= FEWEST_IN_A_BLOCK:
-            self._blocks.append(_block(self._lent_ns, self._rested_ns))
-            self._lent_ns, self._rested_ns = [], []
+        (self._lent_ns if iteration.lent else self._control_ns).append(iteration.length_ns)
+        count = len(self._lent_ns) + len(self._control_ns)
+        if is_control(iteration.number) and self._control_ns and count >= FEWEST_IN_A_BLOCK:
+            self._blocks.append(_block(self._lent_ns, self._control_ns))
+            self._lent_ns, self._control_ns = [], []
             self._judge(list(self._blocks))
 
     def verdict(self) -> str:
@@ -90,7 +91,7 @@ class Budget:
 
     def forget_iterations(self) -> None:
         """Another trainer's iterations have another length. The share stays, until they show that it can rise."""
-        self._lent_ns, self._rested_ns = [], []
+        self._lent_ns, self._control_ns = [], []
         self._blocks.clear()
 
     def _judge(self, blocks: list[_Block]) -> None:

@@ -1,8 +1,8 @@
 """Who gets one device's bubbles.
 
-A forecast bubble needs no decision when it opens. The first of the heirs named here that can use it owns it from its
-first instant, and that task's supervisor ends the lease. What is left to decide is their order, the lead, and long
-waits.
+A forecast bubble needs no decision when it opens. The first task in the run queue that can use it owns it from its
+first instant, and that task's supervisor ends the lease. What is left to decide is the queue's order, each task's
+safety margin, and long waits.
 """
 
 import statistics
@@ -11,18 +11,18 @@ from dataclasses import dataclass
 
 RECENT_BUBBLES = 64
 USUAL_OF_BUBBLES = 5
-RECENT_DRAINS = 120
-DEFAULT_LEAD_NS = 200_000
-UNMEASURED_GATE_LEAD_NS = 600_000
+RECENT_PREEMPTIONS = 120
+DEFAULT_MARGIN_NS = 200_000
+UNMEASURED_GATE_MARGIN_NS = 600_000
 # What a task's rare long kernels may overrun. To cover them in full would cost harvest in every bubble.
 RARE_OVERRUN_NS = 400_000
-# The trainer's own close ends an overdue lease, and then it waits for a drain. That has to be rare.
+# The trainer's own close ends an overdue lease, and then it waits for a preemption. That has to be rare.
 MIN_OVERDUE_NS = 4_000_000
 CORE_OVERDUE_NS = 1_000_000  # a core is handed back at once
 SHORT_LEASE_NS = (10_000_000, 100_000_000)
 # A bubble that has lasted this long may change hands.
 LONG_BUBBLE_NS = 100_000_000
-# How far the first heir may get ahead before it gives way, and how much a task can save up by not running.
+# How far the first task in the queue may get ahead before it gives way, and how much a task can save up by not running.
 TURN_NS = 30_000_000
 MOST_CREDIT_NS = 500_000_000
 
@@ -71,7 +71,7 @@ class TrainerChanged:
 
 
 @dataclass(frozen=True)
-class DrainsMeasured:
+class PreemptionsMeasured:
     """How long the GPU ran on after each of the task's last leases."""
 
     owner: int
@@ -80,16 +80,16 @@ class DrainsMeasured:
 
 
 @dataclass(frozen=True)
-class SetHeirs:
+class SetRunQueue:
     """Also ends any lease of someone else."""
 
     owners: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class SetLead:
+class SetSafetyMargin:
     owner: int
-    lead_ns: int
+    margin_ns: int
 
 
 @dataclass(frozen=True)
@@ -104,10 +104,10 @@ class SetUsual:
 
 @dataclass(frozen=True)
 class Grant:
-    """To the first heir that can use it."""
+    """To the first task in the run queue that can use it."""
 
     epoch: int
-    until_ns: int  # 0: the forecast end, less the lead
+    until_ns: int  # 0: the forecast end, less the safety margin
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,8 @@ class LookAgain:
     at_ns: int
 
 
-Event = BubbleSeen | TaskAdded | TaskRemoved | TaskLeaving | TimeUsed | TrainerChanged | DrainsMeasured
-Command = SetHeirs | SetLead | SetLongest | SetUsual | Grant | LookAgain
+Event = BubbleSeen | TaskAdded | TaskRemoved | TaskLeaving | TimeUsed | TrainerChanged | PreemptionsMeasured
+Command = SetRunQueue | SetSafetyMargin | SetLongest | SetUsual | Grant | LookAgain
 
 
 @dataclass
@@ -130,10 +130,10 @@ class Lending:
     def __init__(self, *, is_core: bool) -> None:
         self._is_core = is_core
         self._shares: dict[int, _Share] = {}
-        self._heirs: tuple[int, ...] = ()
+        self._run_queue: tuple[int, ...] = ()
         self._trainer_lends = False
         self._epoch = 0
-        self._heir_is_new = False
+        self._queue_is_new = False
         self._forecasts_ns: deque[int] = deque([0], maxlen=RECENT_BUBBLES)
         self._longest_ns = self._bubble_count = 0
 
@@ -143,13 +143,16 @@ class Lending:
                 return self._note_forecast(event) + self._lend(event)
             case TaskAdded(owner, gated, priority):
                 least_ns = min((share.used_ns for share in self._shares.values()), default=0)
-                self._shares[owner], self._heir_is_new = _Share(priority, least_ns, gated or self._is_core), True
-                return [SetLead(owner, UNMEASURED_GATE_LEAD_NS if gated else DEFAULT_LEAD_NS), *self._order()]
+                self._shares[owner], self._queue_is_new = _Share(priority, least_ns, gated or self._is_core), True
+                return [
+                    SetSafetyMargin(owner, UNMEASURED_GATE_MARGIN_NS if gated else DEFAULT_MARGIN_NS),
+                    *self._order(),
+                ]
             case TaskRemoved(owner):
                 del self._shares[owner]
-                self._heir_is_new = True
+                self._queue_is_new = True
             case TaskLeaving(owner):
-                self._shares[owner].priority, self._heir_is_new = float("inf"), True
+                self._shares[owner].priority, self._queue_is_new = float("inf"), True
             case TimeUsed(spent_ns):
                 for owner, length_ns in spent_ns.items():
                     self._shares[owner].used_ns += length_ns
@@ -157,25 +160,25 @@ class Lending:
                 for share in self._shares.values():
                     share.used_ns = max(share.used_ns, most_ns - MOST_CREDIT_NS)
             case TrainerChanged(lends):
-                self._trainer_lends, self._heir_is_new = lends, True
-            case DrainsMeasured(owner, lengths_ns, shares_mps):
+                self._trainer_lends, self._queue_is_new = lends, True
+            case PreemptionsMeasured(owner, lengths_ns, shares_mps):
                 if len(lengths_ns) < 4:
                     return []
                 ordered_ns = sorted(lengths_ns)
-                lead_ns = max(ordered_ns[len(ordered_ns) * 9 // 10], ordered_ns[-2] - RARE_OVERRUN_NS)
-                if shares_mps:  # a drain that the trainer catches up with is starved, so the long ones say nothing
-                    lead_ns = ordered_ns[len(ordered_ns) // 2] * 3 // 2
-                # Capped, or a task with long kernels would get no lease, and so never a better lead.
-                return [SetLead(owner, max(DEFAULT_LEAD_NS, min(lead_ns, self._longest_ns // 2)))]
+                margin_ns = max(ordered_ns[len(ordered_ns) * 9 // 10], ordered_ns[-2] - RARE_OVERRUN_NS)
+                if shares_mps:  # a preemption that the trainer catches up with is starved, so the long ones say nothing
+                    margin_ns = ordered_ns[len(ordered_ns) // 2] * 3 // 2
+                # Capped, or a task with long kernels would get no lease, and so never a better margin.
+                return [SetSafetyMargin(owner, max(DEFAULT_MARGIN_NS, min(margin_ns, self._longest_ns // 2)))]
         return self._order()
 
     def _order(self) -> list[Command]:
         def turn(owner: int) -> tuple[float, int]:
             share = self._shares[owner]
-            return -share.priority, share.used_ns - TURN_NS * (self._heirs[:1] == (owner,))
+            return -share.priority, share.used_ns - TURN_NS * (self._run_queue[:1] == (owner,))
 
-        earlier, self._heirs = self._heirs, tuple(sorted(self._shares, key=turn)) if self._trainer_lends else ()
-        return [] if self._heirs == earlier else [SetHeirs(self._heirs)]
+        earlier, self._run_queue = self._run_queue, tuple(sorted(self._shares, key=turn)) if self._trainer_lends else ()
+        return [] if self._run_queue == earlier else [SetRunQueue(self._run_queue)]
 
     def _note_forecast(self, bubble: BubbleSeen) -> list[Command]:
         if bubble.epoch == self._epoch:
@@ -190,7 +193,7 @@ class Lending:
         return commands
 
     def _lend(self, bubble: BubbleSeen) -> list[Command]:
-        if not self._heirs:
+        if not self._run_queue:
             return []
         patience_ns = CORE_OVERDUE_NS if self._is_core else max(MIN_OVERDUE_NS, bubble.forecast_ns // 8)
         overdue_ns = bubble.open_ns + bubble.forecast_ns + bubble.transfer_ns + patience_ns
@@ -201,7 +204,7 @@ class Lending:
             shortest_ns, longest_ns = SHORT_LEASE_NS
             lease_ns = min(max(shortest_ns, (bubble.now_ns - bubble.open_ns) // 4), longest_ns)
             return [Grant(bubble.epoch, bubble.now_ns + lease_ns), LookAgain(bubble.now_ns + lease_ns // 2)]
-        if not self._heir_is_new and bubble.now_ns - bubble.open_ns < LONG_BUBBLE_NS:
+        if not self._queue_is_new and bubble.now_ns - bubble.open_ns < LONG_BUBBLE_NS:
             return [LookAgain(overdue_ns)]
-        self._heir_is_new = False  # this bubble may have opened before the heir was named
+        self._queue_is_new = False  # this bubble may have opened before the task was queued
         return [Grant(bubble.epoch, 0), LookAgain(overdue_ns)]

@@ -3,8 +3,8 @@
 import enum
 from dataclasses import dataclass, field
 
-from freeride.bus.devices import core_of
 from freeride.store.records import Memory, Needs, Record, Sizes
+from freeride.system.devices import core_of
 
 
 class Trainer(enum.Enum):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from freeride.agents.policy import conduct
+from freeride.agents.policy import run_limits
 from freeride.agents.policy.backlog import Backlog, turn_of
 from freeride.agents.policy.model import Cause, Device, DeviceView, Haste, Leaving, Run, Task, Trainer, Usage
 from freeride.agents.policy.placement import Placement, trainer_obstacle
@@ -269,8 +269,8 @@ class Scheduler:
             self.devices[device_id].view = view
         commands: list[Command] = []
         for task in self.placed_tasks:
-            conduct.observe(task, event.usages.get(task.id, task.placed.usage))
-            device, leaving = task.placed.device, conduct.misconduct(task)
+            run_limits.observe(task, event.usages.get(task.id, task.placed.usage))
+            device, leaving = task.placed.device, run_limits.broken_limit(task)
             if self.switch is Switch.EVICTED:
                 leaving = leaving or Leaving(Cause.EVICTION, "evicted: by `freeride pause --evict`")
             if device.is_gpu and device.view.trainer is Trainer.ABSENT:
@@ -303,7 +303,7 @@ class Scheduler:
         if self._placement.now_ns < self._awarded.until_ns:
             known = (self.tasks.get(task_id) for task_id in self._awarded.task_ids)
             awarded = sorted((task for task in known if task and task in self._backlog), key=turn_of)
-        for task, merits, victims in self._prospects(awarded):
+        for task, merits, victims in self._candidates(awarded):
             if merits:
                 return [self._start(task, self.devices[max(merits, key=merits.__getitem__)])]
             if victims is not None:
@@ -313,10 +313,10 @@ class Scheduler:
 
     def bids(self) -> list[Bid]:
         """What this node could start now, for the cluster to choose from."""
-        prospects = list(self._prospects()) if self.switch is Switch.ON and not self.is_stopping else []
+        candidates = list(self._candidates()) if self.switch is Switch.ON and not self.is_stopping else []
         bids = []
-        for task, merits, victims in prospects:
-            kind, alike = self._backlog.alike(task, MOST_TASKS_BID_FOR // len(prospects))
+        for task, merits, victims in candidates:
+            kind, alike = self._backlog.alike(task, MOST_TASKS_BID_FOR // len(candidates))
             bids.append(
                 Bid(
                     kind=kind,
@@ -328,7 +328,7 @@ class Scheduler:
             )
         return bids
 
-    def _prospects(
+    def _candidates(
         self, tasks: list[Task] | None = None
     ) -> Iterator[tuple[Task, dict[str, list[float]], list[Task] | None]]:
         """For each, or else the first of each kind: the devices that it fits, or failing that whom it could evict."""

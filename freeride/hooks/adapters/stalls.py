@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from freeride.bus.devices import core_of
-from freeride.hooks import census, manual
+from freeride.hooks import bubble_profile, manual
 from freeride.hooks.lender import Lender, Ticket, shielded, warn_once
 from freeride.hooks.patches import Patches
 from freeride.hooks.watcher import watcher
+from freeride.system.devices import core_of
 
 SAFETENSORS = "safetensors.torch"
 # A batch that comes within this time was no stall.
@@ -76,13 +76,13 @@ def _lending(
 
 
 def _begin(lender: Lender, ticket: Ticket, key: str, expected_ns: int) -> None:
-    if profile := census.of(lender):
+    if profile := bubble_profile.of(lender):
         profile.before_wait()
     lender.begin(ticket, key, expected_ns)
 
 
 def _end(lender: Lender, ticket: Ticket, key: str) -> None:
-    if lender.end(ticket) and (profile := census.of(lender)):
+    if lender.end(ticket) and (profile := bubble_profile.of(lender)):
         profile.after_wait("loader" if key in ("loader", "loading") else "checkpoint")
 
 

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import msgpack
 
-from freeride.bus.paths import Paths
 from freeride.errors import FreeRideError
 from freeride.hooks import resources, signals
 from freeride.hooks.peers import transport
 from freeride.hooks.waits import FEWEST_FOR_A_SPREAD, MOST_SITES, WORTH_LENDING_NS, Arrival, Site
+from freeride.system.paths import Paths
 
 MOST_ARRIVALS_KEPT = 8192
 HAS_COME = 0  # in place of a promised duration

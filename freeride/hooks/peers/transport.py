@@ -17,9 +17,9 @@ from typing import Any
 import msgpack
 import psutil
 
-from freeride.bus.paths import Paths, require_private
 from freeride.errors import FreeRideError
 from freeride.hooks import resources, signals
+from freeride.system.paths import Paths, require_private
 
 INTERFACE_VARIABLE = "FREERIDE_NOTICES"
 MAX_DATAGRAM_BYTES = 512

@@ -18,13 +18,13 @@ import torch
 
 import freeride
 from freeride.bus.page import Page
-from freeride.bus.paths import Paths
 from freeride.hooks.adapters import distributed
 from freeride.hooks.lender import Lender
 from freeride.hooks.patches import Patches
 from freeride.hooks.peers import transport
 from freeride.hooks.waits import STEADY_SLICE_NS, Offer, StreamWait
 from freeride.hooks.watcher import Watcher, watcher
+from freeride.system.paths import Paths
 
 ON_GPU = os.environ["DS_ACCELERATOR"] == "cuda"
 TRAIN_EVAL_TRAIN = [True, True, False, True]

@@ -1,0 +1,1 @@
+"""Runs inside the trainer, and fits its pipeline schedule to slow links."""

@@ -1,0 +1,5 @@
+"""The client, and the checks on a submission."""
+
+from freeride.client.api import AsyncClient, Client
+
+__all__ = ["AsyncClient", "Client"]

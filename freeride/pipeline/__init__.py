@@ -1,1 +1,0 @@
-"""Pipeline schedules: simulating them, and fitting them to slow links."""

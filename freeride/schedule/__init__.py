@@ -1,0 +1,1 @@
+"""Pipeline schedules: their model, a simulator and a planner. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,173 @@
+"""The supervisor's time slices and controls, against the stand-in driver. The test plays the trainer."""
+
+import contextlib
+import itertools
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from bench.supervised import Supervised
+from freeride.bus import native
+from freeride.bus.iterations import MOST_LENT_PPM, is_control
+from freeride.hooks.iterations import Iterations
+from freeride.system import binaries
+from tests.helpers import PROGRAMS, eventually, is_stopped
+
+MS = 10**6
+LONG_US, DEFAULT_US, SHORTEST_US = 64000, 2048, 1
+
+
+@pytest.fixture
+def start(page, driver_dir, tmp_path):
+    def started(*arguments, **variables):
+        variables |= {"LD_LIBRARY_PATH": str(driver_dir), "STAND_IN_SLICES": "slices"}
+        variables["LD_PRELOAD"] = f"{binaries.GATE_LIBRARY}:{driver_dir}/libkernel.so"
+        command = [sys.executable, "-S", PROGRAMS / "stand_in_user.py", "computes", *arguments]
+        task = stack.enter_context(Supervised(page, 1, command, tmp_path / "log", **variables))
+        task.slot.margin_ns = 2 * MS
+        while task.slot.lanes[1].queued_us < 50_000:
+            lend(page, 0.02, slice_us=0)
+        task.slot.host = native.HOST_HELD
+        return task
+
+    with contextlib.ExitStack() as stack:
+        yield started
+
+
+def open_bubble(page, seconds, slice_us=LONG_US):
+    page.fields.takes_turns, page.fields.slice_us = 1, slice_us
+    page.open(page.epoch, int(seconds * 1e9))
+    page.announce()
+
+
+def lend(page, seconds, slice_us=LONG_US):
+    open_bubble(page, seconds, slice_us)
+    time.sleep(seconds)
+    page.close()
+    time.sleep(0.01)
+
+
+def slice_us():
+    """As the driver was last told."""
+    return int(Path("slices").read_text().split()[-1])
+
+
+def test_a_task_has_a_long_slice_only_while_a_long_bubble_is_lent(page, start):
+    task = start(200, 50)
+    page.fields.longest_ns = 500 * MS
+    open_bubble(page, 60)
+    eventually(lambda: slice_us() == LONG_US)
+    page.close()
+    eventually(lambda: slice_us() <= DEFAULT_US and is_stopped(task.pid))
+
+
+def test_between_short_bubbles_a_task_that_is_surely_held_keeps_its_slice_until_it_is_paused(page, start):
+    start(200, 50)
+    eventually(lambda: lend(page, 0.02) or slice_us() == LONG_US)
+    page.freeze(1)
+    eventually(lambda: slice_us() == DEFAULT_US)
+
+
+def test_a_task_with_several_streams_has_the_shortest_slice_between_bubbles(page, start):
+    start(200, 50, 2)
+    for _ in range(12):
+        lend(page, 0.01)
+        eventually(lambda: slice_us() == SHORTEST_US, 5)
+
+
+def test_a_kernel_that_runs_on_gets_the_shortest_slice_while_its_host_is_stopped(page, start):
+    task = start(3_000_000, 1000)
+    open_bubble(page, 60)
+    eventually(lambda: slice_us() == LONG_US)
+    psutil.Process(task.pid).send_signal(signal.SIGSTOP)
+    page.close()
+    eventually(lambda: slice_us() == SHORTEST_US, 2)
+
+
+def test_a_kernel_that_will_soon_end_is_not_made_to_crawl_through_a_long_computation(page, start):
+    """With the shortest slice it would not end, and each of its turns would cost the trainer a context switch."""
+    task = start(100_000, 1000)
+    task.slot.released = 1  # this driver's GPU would stop with the host
+    for _ in range(2):
+        lend(page, 0.01)
+        time.sleep(1.5)
+    Path("slices").write_text("")
+    lend(page, 0.02)
+    time.sleep(0.4)
+    assert Path("slices").read_text().split() == [str(LONG_US), str(DEFAULT_US)]
+
+
+@pytest.mark.parametrize("is_paused", [True, False])
+def test_with_no_bubble_in_sight_a_kernel_is_let_end(page, start, is_paused):
+    start(60_000_000, 1000)
+    lend(page, 0.02)
+    eventually(lambda: slice_us() == SHORTEST_US, 2)
+    page.freeze(1, is_paused)
+    eventually(lambda: slice_us() == DEFAULT_US, 0.3 if is_paused else 5)
+
+
+def test_time_spent_with_the_shortest_slice_is_no_overrun(page, start):
+    task = start(1_500_000, 1000)
+    lend(page, 0.05)
+    eventually(lambda: slice_us() == SHORTEST_US, 2)
+    time.sleep(0.3)
+    lend(page, 0.01)
+    assert task.slot.overrun_ns < 200 * MS
+
+
+def test_a_wait_that_nobody_will_end_has_a_slice_that_grows_with_it(page, start):
+    start(200, 50)
+    open_bubble(page, 0)
+    for waited_s, expected_us in ((0, DEFAULT_US), (0.6, 8192)):
+        time.sleep(waited_s)
+        page.lend(page.epoch, time.monotonic_ns() + 200 * MS)
+        eventually(lambda: slice_us() in (expected_us, 2 * expected_us), 5)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("variables", "verdict"),
+    [
+        ({}, native.SLICES_WORK),
+        ({"STAND_IN_TAKES_TURNS": "1"}, native.SLICES_IGNORED),
+        ({"STAND_IN_REFUSES_SLICES_TO": "supervisor"}, native.SLICES_REFUSED),
+        ({"STAND_IN_REFUSES_SLICES_TO": "python"}, native.SLICES_REFUSED),
+    ],
+)
+def test_it_is_found_out_whether_slices_work(page, start, variables, verdict):
+    start(200, 100, **variables)
+    eventually(lambda: lend(page, 0.2) or page.fields.time_slices)
+    assert page.fields.time_slices == verdict
+
+
+def test_a_long_kernel_starts_only_where_it_fits(page, start):
+    task = start(30_000, 4)
+    page.fields.longest_ns = 200 * MS
+    for _ in range(5):
+        lend(page, 0.2)  # so that every launch in its queue has a known length
+    time.sleep(0.1)
+    before = task.slot.lanes[1].reached
+    for _ in range(3):
+        lend(page, 0.02)
+    assert task.slot.lanes[1].reached == before
+    lend(page, 0.1)
+    assert task.slot.lanes[1].reached != before
+
+
+def test_ahead_of_a_control_iteration_the_gate_opens_and_the_host_queues_nothing(page, start):
+    """This driver's GPU stops with the host, so test_gate_gpu.py shows that the queue does run empty."""
+    task = start(1000, 40)
+    page.fields.lent_ppm = MOST_LENT_PPM
+    control = next(number for number in itertools.count(1) if is_control(number))
+    iterations, seen = Iterations(), {}
+    for number in range(control - 12, control + 3):
+        iterations.mark(page, number, time.monotonic_ns(), None)
+        open_bubble(page, 0.05, slice_us=0)
+        time.sleep(0.03)
+        seen[number - control] = page.owner, is_stopped(task.pid)
+        time.sleep(0.02)
+        page.close()
+    assert [seen[number] for number in (-8, -1, 0, 2)] == [(1, False), (1, True), (0, True), (1, False)]
