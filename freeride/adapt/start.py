@@ -55,5 +55,5 @@ def start(engine: Any) -> Adaptation | None:
 def _runner_for(engine: object) -> Any:
     for module, base, runner in RUNNERS:
         if isinstance(engine, getattr(sys.modules.get(module), base, ())):
-            return importlib.import_module(f"freeride.pipeline.{runner}")
+            return importlib.import_module(f"freeride.adapt.{runner}")
     raise FreeRideError(f"adapt=True takes a DeepSpeed PipelineEngine or a torch schedule, not {type(engine).__name__}")
