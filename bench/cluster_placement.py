@@ -8,8 +8,8 @@ import argparse
 import random
 from typing import Any
 
-import common
-from simulated_cluster import G, SimulatedCluster, SimulatedNode
+from harness import common
+from placement_cases.simulated_cluster import G, SimulatedCluster, SimulatedNode
 
 from freeride.store.records import Memory, Record, Request, Shard
 

@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import common
-from supervised import Supervised
+from harness import common
+from harness.supervised import Supervised
 
 from freeride.agents.temporary import private_directory
 from freeride.bus.page import Page
@@ -27,7 +27,7 @@ from freeride.system import binaries, devices
 from freeride.system.paths import Paths, make_private
 from freeride.system.processes import Child
 
-PROGRAMS = str(Path(__file__).resolve().parent / "guard_programs.py")
+PROGRAMS = str(Path(__file__).resolve().parent / "guard_cases/programs.py")
 G = 2**30
 HEADROOM_BYTES = 5 * G
 TRAINERS = {

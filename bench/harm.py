@@ -13,9 +13,8 @@ import statistics
 import time
 from typing import Any
 
-import careless_tasks
-import common
 import psutil
+from harness import careless_tasks, common
 
 from freeride.agents.temporary import private_directory, running_agent
 from freeride.bus.page import Page

@@ -7,9 +7,8 @@ import argparse
 import os
 from typing import Any
 
-import common
-import workloads
-from rig import CONTROLS, Bench, Experiment, result_cells
+from harness import common, workloads
+from harness.rig import CONTROLS, Bench, Experiment, result_cells
 
 from freeride.agents.temporary import private_directory
 from freeride.demo.plan import Plan

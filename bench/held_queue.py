@@ -15,8 +15,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent))  # a child starts with -P
 
-import common
-import mps
+from harness import common, mps
 
 from freeride.errors import FreeRideError
 from freeride.system import cuda, devices

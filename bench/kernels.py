@@ -9,7 +9,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import common
+from harness import common
 
 from freeride.errors import FreeRideError
 from freeride.system import devices

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import common
+from harness import common
 
 from freeride.agents.options import Options
 from freeride.schedule.model import Job

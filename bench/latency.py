@@ -16,10 +16,10 @@ from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any
 
-import common
-import latency_peers as peers
 import numpy as np
 import psutil
+from harness import common
+from latency_cases import peers
 
 import freeride
 from freeride.agents.temporary import private_directory, running_agent

@@ -10,10 +10,10 @@ import os
 import time
 from typing import Any
 
-import common
-import latency_peers as peers
 import psutil
+from harness import common
 from latency import Rig
+from latency_cases import peers
 
 from freeride.bus.page import Page
 from freeride.client import Client

@@ -13,8 +13,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import common
-from rig import Bench, Experiment, result_cells
+from harness import common
+from harness.rig import Bench, Experiment, result_cells
 
 from freeride.agents.temporary import private_directory
 from freeride.demo.plan import Plan

@@ -17,10 +17,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import common
-import mps
-import side_programs
-from pipeline_tasks import FreeRun, Task, is_warm, results_in, until_each
+from harness import common, mps
+from harness.lending import long_wait
+from pipeline_cases import side_programs
+from pipeline_cases.tasks import FreeRun, Task, is_warm, results_in, until_each
 
 from freeride.agents.temporary import private_directory
 from freeride.bus import native
@@ -28,12 +28,12 @@ from freeride.bus.switch import Switch
 from freeride.demo.comparison import mean_and_margin
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.side_work import OWNER, long_wait
+from freeride.demo.side_work import OWNER
 from freeride.errors import FreeRideError
 from freeride.system import devices
 from freeride.system.mps import PIPE_VARIABLE, Daemon
 
-RANK = str(Path(__file__).resolve().parent / "trainers/rank.py")
+RANK = str(Path(__file__).resolve().parent / "pipeline_cases/rank.py")
 STAGE = 1
 END_PATIENCE_S = 10
 SETTLING_S = 1.5

@@ -11,8 +11,8 @@ import sys
 import time
 from typing import Any
 
-import common
 from exact_schedule import solve
+from harness import common
 
 from freeride.schedule.greedy import greedy
 from freeride.schedule.model import Job

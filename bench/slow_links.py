@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import common
+from harness import common
 from link_cases import timing, together
 from link_cases.ranks import Ranks
 

@@ -14,9 +14,9 @@ import sys
 import time
 from pathlib import Path
 
-import common
-from arena import Arena, Violation
-from faults import FAULTS, NEED_MOUNTS
+from fault_cases.arena import Arena, Violation
+from fault_cases.faults import FAULTS, NEED_MOUNTS
+from harness import common
 
 from freeride.agents.temporary import private_directory
 from freeride.errors import FreeRideError

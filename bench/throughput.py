@@ -20,9 +20,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import common
-import inputs
 import numpy as np
+from harness import common, inputs
 
 from freeride.system import devices
 from freeride.tasks.resize import nvjpeg
@@ -75,7 +74,6 @@ def generate(directory: Path) -> dict[str, Any]:
 
     Both times include loading.
     """
-    sys.path.remove(str(Path(__file__).resolve().parent))  # or transformers takes kernels.py for its optional package
     import transformers
 
     count, batch, shape = (2048, 256, (12, 768)) if BACKEND == "cuda" else (64, 16, (2, 128))

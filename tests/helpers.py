@@ -15,7 +15,7 @@ from freeride.worker.runner import run_task
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests/programs"
-LEDGER = f"{ROOT}/bench/careless_tasks.py:ledger"
+LEDGER = f"{ROOT}/bench/harness/careless_tasks.py:ledger"
 CORE = f"cpu:{max(os.sched_getaffinity(0))}"
 STAND_IN_GPU = "GPU-abababab-abab-abab-abab-abababababab"
 BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

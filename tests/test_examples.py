@@ -94,7 +94,9 @@ def test_a_fine_tuning_script_finishes_in_the_bubbles_of_a_launched_deepspeed_jo
     with contextlib.ExitStack() as stack:
         alone = start("alone", FREERIDE_DISABLE="1")
         start("launched")
-        subprocess.run([sys.executable, ROOT / "bench/inputs.py", "language_model", "model", "[4, 256]"], check=True)
+        subprocess.run(
+            [sys.executable, ROOT / "bench/harness/inputs.py", "language_model", "model", "[4, 256]"], check=True
+        )
         tuning = [sys.executable, ROOT / "examples/finetune_script.py", "--model=model", "--out=tuned", "--steps=50"]
         task_id = cli("submit", "--", *tuning).stdout.split()[0]
         (task,) = Client().wait(task_id, timeout=200)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import cupy
-import inputs
 import numpy as np
 import torch
+from harness import inputs
 
 from freeride.tasks.files.graphs import Ids, Ratings
 from freeride.tasks.sgd.model import Model

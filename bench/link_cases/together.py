@@ -5,13 +5,12 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-import common
 import numpy as np
-import workloads
+from harness import common, workloads
+from harness.comparison import Comparison
 
 from freeride.agents.temporary import running_agent
 from freeride.client import Client
-from freeride.demo.comparison import Comparison
 from freeride.demo.plan import Plan
 from freeride.demo.show import GRAPH_SCALE
 from freeride.demo.side_work import ENDLESS, WARM_STEPS, rmat_edges

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Sequence
 
-from freeride.bus.iterations import is_control
 from freeride.demo.pipeline import Pipeline
 from freeride.demo.side_work import SideWork
 
@@ -34,8 +33,6 @@ class Comparison:
         self.losses: list[float] = []
         self.losses_identical = True
         self.side_steps = 0
-        self.steps_by_pair: list[int] = []
-        self.control_iterations = 0  # among those with hooks, where the slowdown budget lends nothing
 
     def run_pair(self) -> None:
         self._pipeline.order("save")
@@ -46,7 +43,6 @@ class Comparison:
         self.losses_identical &= list(map(float.hex, first_losses)) == list(map(float.hex, second_losses))
         self.losses += second_losses
         self.side_steps = self._steps() - self._steps_before
-        self.steps_by_pair.append(self.side_steps - sum(self.steps_by_pair))
 
     @property
     def shared_iterations(self) -> int:
@@ -60,24 +56,14 @@ class Comparison:
         for work in present:
             work.resume()
         hooked = any(work.needs_hooks for work in present)
-        seconds, losses = self._pipeline.train(UNTIMED + self._iterations, hooked=hooked)
-        self.control_iterations += hooked * sum(map(is_control, self._pipeline.last_iterations))
+        seconds, losses = self._train(UNTIMED + self._iterations, hooked=hooked)
         self._outside_training_s += sum(work.hold() for work in present)
         (self.shared_s if shared else self.alone_s).append(statistics.fmean(seconds[UNTIMED:]))
         self._each_s[shared] += seconds[UNTIMED:]
         return losses
 
-    def compute_slowdown(self, iterations: int) -> float:
-        """How much longer the real stages' own work takes. Stand-ins, which never slow down, hide some of that."""
-        pipeline, seconds = self._pipeline, []
-        pipeline.order("save")
-        for hooked in ([], pipeline.hooked_stages):
-            pipeline.order("restore")
-            replies = pipeline.order("time_compute", iterations=iterations, hooked=hooked)
-            seconds.append(sum(replies[stage] for stage in pipeline.plan.real_stages))
-        for work in self._side_work:
-            work.hold()
-        return float(seconds[1] / seconds[0] - 1)
+    def _train(self, iterations: int, *, hooked: bool) -> tuple[list[float], list[float]]:
+        return self._pipeline.train(iterations, hooked=hooked)
 
     def result(self, idle_s: float, free_step_s: float) -> dict[str, float | int | bool]:
         """`idle_s` is a stage's in one iteration alone; `free_step_s` is a step's time on the free device."""

@@ -35,7 +35,6 @@ class Trainer(abc.ABC):
     engine: Any  # for attach()
     module: torch.nn.Module
     optimizer: torch.optim.Optimizer
-    steps = 0
 
     @abc.abstractmethod
     def step(self, batches: gpt.Batches) -> float: ...
@@ -55,7 +54,6 @@ class DeepSpeedTrainer(Trainer):
         self.module, self.optimizer = self.engine.module, self.engine.optimizer
 
     def step(self, batches: gpt.Batches) -> float:
-        self.steps += 1
         return float(self.engine.train_batch(batches).item())
 
     def wrap_compute(self, patches: Patches, wrap: Wrapper) -> None:

@@ -27,7 +27,6 @@ class Pipeline(contextlib.ExitStack):
     def __init__(self, plan: Plan, environment: dict[str, str] | None = None, program: Sequence[str] = RANK) -> None:
         super().__init__()
         self.plan = plan
-        self.last_iterations = range(0)
         self.hooked_stages = list(plan.real_stages)
         rendezvous_file = f"{self.enter_context(tempfile.TemporaryDirectory(prefix='freeride-'))}/rendezvous"
         self.ranks: list[Child] = [
@@ -67,10 +66,12 @@ class Pipeline(contextlib.ExitStack):
 
     def train(self, iterations: int, *, hooked: bool) -> tuple[list[float], list[float]]:
         """Each iteration's seconds, on the first real stage, and its loss."""
-        replies = self.order("train", iterations=iterations, hooked=self.hooked_stages if hooked else [])
-        reply = replies[min(self.plan.real_stages)]
-        self.last_iterations = range(reply["first_number"], reply["first_number"] + iterations)
+        reply = self._train(iterations, hooked=hooked)
         return reply["seconds"], reply["losses"]
+
+    def _train(self, iterations: int, *, hooked: bool) -> Any:
+        replies = self.order("train", iterations=iterations, hooked=self.hooked_stages if hooked else [])
+        return replies[min(self.plan.real_stages)]
 
     def time_parts(self, iterations: int) -> dict[str, float]:
         replies = self.order("time_parts", iterations=iterations)

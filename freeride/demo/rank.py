@@ -57,14 +57,14 @@ class Rank:
         hooks = freeride.attach(self._trainer.engine) if self._stage in hooked else None
         if hooks and not hooks.active:
             raise RuntimeError(f"the hooks are off: {hooks.reason}")
-        seconds, losses, first_number = [], [], self._trainer.steps
+        seconds, losses = [], []
         for _ in range(iterations):
             start_s = time.perf_counter()
             losses.append(self._trainer.step(self._batches))
             seconds.append(time.perf_counter() - start_s)
         if hooks:
             hooks.detach()
-        return {"seconds": seconds, "losses": losses, "first_number": first_number}
+        return {"seconds": seconds, "losses": losses}
 
     def time_parts(self, iterations: int) -> dict[str, float]:
         """With no FreeRide: the median compute times, and how long the device idles in waits in an iteration."""
@@ -82,15 +82,6 @@ class Rank:
         return {"idle": sum(seconds.pop("wait", ())) / iterations} | {
             label: statistics.median(lengths_s) for label, lengths_s in seconds.items()
         }
-
-    def time_compute(self, iterations: int, hooked: list[int]) -> float:
-        """The seconds that this stage spends on its own work in them."""
-        stopwatch, patches = Stopwatch(self._read_device_clock), Patches()
-        self._trainer.wrap_compute(patches, stopwatch.wrap)
-        self.train(iterations, hooked)
-        patches.undo()
-        self._synchronise()
-        return sum(map(sum, stopwatch.seconds().values()))
 
     def stand_in(self, seconds: dict[str, float]) -> None:
         def padded(label: str, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,11 +1,10 @@
 """Side work whose finished steps can be counted: under the agent, or in a process that nothing controls."""
 
-import contextlib
 import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +14,6 @@ from freeride.bus.native import HOST_PARKED, MARK_KIND_BITS, LaneFields, SlotFie
 from freeride.bus.page import Page
 from freeride.client import Client
 from freeride.errors import FreeRideError
-from freeride.hooks.lender import Lender, Ticket
 from freeride.store.records import FINAL_STATES
 from freeride.system.devices import core_of
 from freeride.system.paths import Paths
@@ -57,19 +55,6 @@ class StepFile:
 
 
 StepCounter = Callable[[Callable[[], str]], int]
-
-
-@contextlib.contextmanager
-def long_wait(device: str, paths: Paths | None = None) -> Iterator[None]:
-    """This process plays a trainer in one wait. Its link then keeps the device's tasks from being evicted."""
-    lender, ticket = Lender(paths or Paths.from_environment(), device), Ticket()
-    lender.acquire()
-    try:
-        lender.begin(ticket, "start-up")
-        yield
-    finally:
-        lender.end(ticket)
-        lender.release()
 
 
 def _lanes(slot: SlotFields) -> list[LaneFields]:

@@ -116,7 +116,9 @@ def test_nvml_catches_a_task_that_sheds_the_library(gpu):
 def test_a_gpu_fault_fails_its_task_alone(gpu):
     client = Client()
     with running_agent([gpu]), gpu_trainer(gpu) as trainer:
-        (status,) = client.wait(client.submit(f"{ROOT}/bench/careless_tasks.py:makes_an_illegal_access"), timeout=60)
+        (status,) = client.wait(
+            client.submit(f"{ROOT}/bench/harness/careless_tasks.py:makes_an_illegal_access"), timeout=60
+        )
         assert tell(trainer, G) == "grown"
     assert (status["state"], status["attempts"]) == ("failed", 1)
     assert "ILLEGAL_ADDRESS" in status["reason"]

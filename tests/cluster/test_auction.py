@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.simulated_cluster import SimulatedCluster, SimulatedNode
+from bench.placement_cases.simulated_cluster import SimulatedCluster, SimulatedNode
 from freeride.agents import store_worker
 from freeride.cluster import hub
 from freeride.store import queue, runs

@@ -9,8 +9,9 @@ import time
 import numpy as np
 import pytest
 
+from bench.harness.lending import long_wait
 from freeride.agents.temporary import private_directory, running_agent
-from freeride.demo.side_work import ENDLESS, Submitted, long_wait, rmat_edges
+from freeride.demo.side_work import ENDLESS, Submitted, rmat_edges
 from freeride.system import devices
 from tests.helpers import CORE, PROGRAMS, eventually
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.supervised import Supervised
+from bench.harness.supervised import Supervised
 from freeride.agents.temporary import running_agent
 from freeride.bus.page import Page
 from freeride.client import Client

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.supervised import Supervised
+from bench.harness.supervised import Supervised
 from freeride.bus import native
 from freeride.bus.iterations import MOST_LENT_PPM, is_control
 from freeride.hooks.iterations import Iterations

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.careless_tasks import ledger_lines
+from bench.harness.careless_tasks import ledger_lines
 from freeride import Client, FreeRideError
 from freeride.agents.temporary import running_agent
 from freeride.store import queue, runs

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-from bench import inputs
+from bench.harness import inputs
 from freeride import Client, FreeRideError
 from freeride.agents.temporary import running_agent
 from freeride.system import devices

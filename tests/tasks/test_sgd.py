@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench import inputs
+from bench.harness import inputs
 from freeride import FreeRideError
 from freeride.tasks.files.graphs import Ids, Ratings, read_ratings
 from freeride.tasks.sgd.model import Model

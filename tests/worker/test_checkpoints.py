@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from bench import inputs
+from bench.harness import inputs
 from freeride import FreeRideError
 from freeride.demo.side_work import rmat_edges
 from freeride.system import durable

@@ -14,8 +14,8 @@ from pathlib import Path
 import msgpack
 import psutil
 import zmq
-from arena import Arena, check, until
 
+from fault_cases.arena import Arena, check, until
 from freeride.bus import messages
 from freeride.errors import FreeRideError
 from freeride.store.logs import SEGMENT_BYTES

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import inputs
-
 from freeride.demo.side_work import ENDLESS, StepCounter, StepFile, Submitted, Uncontrolled
+from harness import BENCH, inputs
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+EXAMPLES = BENCH.parent / "examples"
 CNNS = ("resnet18", "resnet50", "vgg19")
 NAMES = ("pagerank", "sgd", "resize", *CNNS, "generate", "resnet50-script", "finetune-script")
 

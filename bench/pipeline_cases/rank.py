@@ -10,26 +10,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parent))
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # a child starts with -P
 
-import frameworks
-import script
 import torch
-from board import Board
-from real_stage import RealStage
-from stand_in import StandIn
+from harness.lending import long_wait
 
 import freeride
 from freeride.demo import rank
 from freeride.demo.engine import DeepSpeedTrainer, Trainer
 from freeride.demo.plan import Plan
-from freeride.demo.side_work import long_wait
 from freeride.hooks.lender import lender_for
 from freeride.hooks.patches import Patches
 from freeride.hooks.peers.notifications import Peers
 from freeride.hooks.waits import Sites
 from freeride.hooks.watcher import watcher
 from freeride.system.paths import Paths, make_private
+from pipeline_cases import frameworks, script
+from pipeline_cases.board import Board
+from pipeline_cases.real_stage import RealStage
+from pipeline_cases.stand_in import StandIn
 
 SPREAD = 0.5
 STRAGGLER_FACTOR, STRAGGLER_CHANCE = 3, 0.01

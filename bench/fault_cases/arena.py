@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import careless_tasks
 import psutil
+from harness import careless_tasks
 
 from freeride.agents.temporary import running_agent
 from freeride.client import Client

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import script
 import torch
-from board import FINISHED, POSTED, Board
-from script import Operation, Post, Step, Wait
 
 from freeride.hooks.peers.notifications import Peers
+from pipeline_cases import script
+from pipeline_cases.board import FINISHED, POSTED, Board
+from pipeline_cases.script import Operation, Post, Step, Wait
 
 SPIN_S = 0.001
 

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import common
 import psutil
-import side_programs
+from harness import common
 
 from freeride.agents.temporary import running_agent
 from freeride.bus import switch
@@ -24,6 +23,7 @@ from freeride.errors import FreeRideError
 from freeride.system import devices
 from freeride.system.paths import Paths
 from freeride.system.processes import Child
+from pipeline_cases import side_programs
 
 WARM_STEPS = 12
 FREE_TIMING_S = 1.5

@@ -10,19 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import common
-import mps
-import workloads
-
 from freeride.agents.temporary import private_directory, running_agent
 from freeride.bus.page import Bubble, Page, Preemption
-from freeride.demo.comparison import Comparison
-from freeride.demo.pipeline import Pipeline
 from freeride.demo.plan import Plan
-from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled, long_wait
+from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled
 from freeride.hooks.waits import WORTH_LENDING_NS
 from freeride.system import devices
 from freeride.system.paths import Paths
+from harness import common, mps, workloads
+from harness.comparison import Comparison
+from harness.lending import long_wait
+from harness.pipeline import TimedPipeline
 
 MANAGED_CONTROLS = ("freeride", "whole-steps", "sigstop")
 CONTROLS = (*MANAGED_CONTROLS, "none", "mps")
@@ -124,8 +122,8 @@ class Bench:
         if "mps" in controls:
             self._measure_under_mps()
 
-    def _start_pipelines(self, stack: contextlib.ExitStack, environment: dict[str, str]) -> dict[str, Pipeline]:
-        return {rig: stack.enter_context(Pipeline(plan, environment)) for rig, plan in self._options.plans.items()}
+    def _start_pipelines(self, stack: contextlib.ExitStack, environment: dict[str, str]) -> dict[str, TimedPipeline]:
+        return {rig: stack.enter_context(TimedPipeline(plan, environment)) for rig, plan in self._options.plans.items()}
 
     def _start_uncontrolled(self, stack: contextlib.ExitStack, environment: dict[str, str]) -> dict[str, Uncontrolled]:
         return {
@@ -156,7 +154,7 @@ class Bench:
             for name, program in programs.items():
                 self._measure(pipelines, name, "mps", program)
 
-    def _measure(self, pipelines: dict[str, Pipeline], name: str, control: str, work: SideWork) -> None:
+    def _measure(self, pipelines: dict[str, TimedPipeline], name: str, control: str, work: SideWork) -> None:
         options, is_ours = self._options, control == "freeride"
         for rig in options.rigs_of_task[name]:
             pipeline = pipelines[rig]
@@ -189,7 +187,9 @@ def time_on_free_device(device: str, name: str, program: Uncontrolled) -> dict[s
     return found
 
 
-def _warm_up(device: str, programs: dict[str, Uncontrolled], managed: Managed, pipelines: dict[str, Pipeline]) -> None:
+def _warm_up(
+    device: str, programs: dict[str, Uncontrolled], managed: Managed, pipelines: dict[str, TimedPipeline]
+) -> None:
     """This process plays a trainer in one long wait, until each task has got through its start-up."""
     waits = {task: contextlib.ExitStack() for _, task in managed.values()}
     for path, task in managed.values():

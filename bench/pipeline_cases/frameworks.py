@@ -25,7 +25,6 @@ class _PlainTrainer(Trainer):
         """Returns the losses, on the last stage. Only the first and last stages are given data."""
 
     def step(self, batches: gpt.Batches) -> float:
-        self.steps += 1
         self.optimizer.zero_grad()
         count = self._plan.micro_batches * (self._stage in (0, self._last))
         losses = self._run([tuple(part.to(self._device) for part in next(batches)) for _ in range(count)])

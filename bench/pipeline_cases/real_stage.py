@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import script
 import torch
-from board import FINISHED, POSTED, Board
-from script import Operation, Post
 from torch.distributed.distributed_c10d import Work
+
+from pipeline_cases import script
+from pipeline_cases.board import FINISHED, POSTED, Board
+from pipeline_cases.script import Operation, Post
 
 SOURCE = r"""
 extern "C" __global__ void await_counts(const volatile unsigned* posted,

@@ -1,0 +1,1 @@
+"""For guard.py: the programs that it starts."""

@@ -1,0 +1,1 @@
+"""For cluster_placement.py: a cluster on virtual time."""
