@@ -5,12 +5,12 @@ import contextlib
 from time import monotonic_ns
 from typing import Any
 
+from freeride.agents import device_status
 from freeride.agents.node import Node
 from freeride.agents.policy import run_limits, scheduler
-from freeride.agents.policy.model import Device, Task, Trainer
-from freeride.bus import messages, trainer_status
+from freeride.agents.policy.model import Task
+from freeride.bus import messages
 from freeride.bus.capacity import Capacity, check_fit
-from freeride.bus.iterations import PPM
 from freeride.bus.offers import Offer
 from freeride.bus.switch import Switch
 from freeride.store.queue import require_room
@@ -46,7 +46,7 @@ async def answer(node: Node, request: messages.Request) -> Any:
                     "paused": node.scheduler.switch is not Switch.ON,
                     "tasks": _describe_tasks(node, tasks),
                     "unreadable": describe_unreadable(node.scheduler.unreadable if wanted is None else {}),
-                    "devices": [_describe_device(node, device) for device in node.scheduler.devices.values()],
+                    "devices": [device_status.describe(node, device) for device in node.scheduler.devices.values()],
                 }
             case messages.Wait(task_ids, timeout_ms):
                 tasks = await _find(node, task_ids)
@@ -74,7 +74,7 @@ def _offer(node: Node) -> Offer:
     return Offer(
         paused=node.scheduler.switch is not Switch.ON,
         capacity=_capacity(node),
-        devices=[_describe_device(node, device) for device in node.scheduler.devices.values()],
+        devices=[device_status.describe(node, device) for device in node.scheduler.devices.values()],
         tasks=_describe_tasks(node, node.scheduler.placed_tasks),
         bids=node.scheduler.bids(),
     )
@@ -83,10 +83,13 @@ def _offer(node: Node) -> Offer:
 async def _find(node: Node, task_ids: list[str]) -> list[Task]:
     """Also those that ended long ago, or that were submitted elsewhere a moment ago."""
     known, store_worker = node.scheduler.tasks, node.store_worker
-    stored = {each: await store_worker.do(store_worker.store.read, each) for each in task_ids if each not in known}
-    if new := [record.id for record in stored.values() if not record.has_ended]:
+    # The scheduler may forget an ended task while this waits for the store.
+    found = {each: known[each] for each in task_ids if each in known}
+    stored = [await store_worker.do(store_worker.store.read, each) for each in task_ids if each not in found]
+    if new := [record.id for record in stored if not record.has_ended]:
         node.handle(await store_worker.do(store_worker.load, new))
-    return [known.get(each) or Task(stored.get(each) or store_worker.store.read(each), Needs()) for each in task_ids]
+    found |= {record.id: Task(record, Needs()) for record in stored}
+    return [known.get(each, found[each]) for each in task_ids]
 
 
 def _describe_tasks(node: Node, tasks: list[Task]) -> list[dict[str, Any]]:
@@ -99,36 +102,3 @@ def _describe_tasks(node: Node, tasks: list[Task]) -> list[dict[str, Any]]:
             if node.scheduler.switch is not Switch.ON and not task.run.leaving:
                 entry["state"] = "paused"
     return described
-
-
-def _describe_device(node: Node, device: Device) -> dict[str, Any]:
-    agent, watch = node.agents[device.id], node.watches.get(device.id)
-    fields, budget = agent.page.fields, agent.budget
-    estimate = budget.estimate if budget else None
-    low, high = estimate.bounds() if estimate else (None, None)
-    if budget is None:
-        verdict = "no budget: --max-slowdown is off"
-    elif not fields.marks_iterations:
-        verdict = "no budget: no iterations are marked (see freeride.step)"
-    else:
-        verdict = budget.verdict()
-    knows_memory = watch is not None and watch.trainer_memory.is_learned
-    has_trainer = device.view.trainer in (Trainer.LENDING, Trainer.SEVERAL)
-    described = trainer_status.read(node.paths, device.id)
-    described["remark"] = "; ".join(filter(None, (device.view.obstacle, described["remark"]))) or None
-    return described | {
-        "id": device.id,
-        "trainer": has_trainer,
-        "bubbles": fields.bubble_count,
-        "bubble_s": fields.bubble_total_ns / 1e9,
-        "budget": verdict,
-        "max_slowdown": budget.max_slowdown if budget and fields.marks_iterations else None,
-        "slowdown": estimate.slowdown if estimate else None,
-        "slowdown_low": low,
-        "slowdown_high": high,
-        "lent_share": budget.lent_ppm / PPM if budget and fields.marks_iterations else 1.0,
-        "trainer_peak_bytes": watch.trainer_memory.peak_bytes if watch and knows_memory else None,
-        "room_bytes": max(0, watch.room_bytes) if watch and knows_memory else None,
-        "sharing": node.sharing.describe(agent),
-        "guarded": has_trainer and bool(fields.is_guarded),
-    }

@@ -12,9 +12,9 @@ import typer
 
 from freeride.client.connection import Connection
 from freeride.errors import FreeRideError
-from freeride.store import runs
+from freeride.store import exits, runs
 from freeride.store.queue import Claim, UnknownTask
-from freeride.store.records import State, asks_for_another_start, why_it_cannot_start
+from freeride.store.records import State, why_it_cannot_start
 from freeride.system import devices, task_environment
 from freeride.worker import checkpoint_format
 from freeride.worker.pacing import Pacer, StepPrinter
@@ -117,15 +117,10 @@ def _run_once(claim: Claim, backend: str, connection: Connection) -> bool:
     with contextlib.suppress(FreeRideError):
         if steps := checkpoint_format.steps_saved(Path(environment[task_environment.CHECKPOINT_DIR])):
             record = dataclasses.replace(record, steps=steps, total=record.total if process.returncode else steps)
-    failure = runs.failure(claim, process.returncode)
     if was_stopped:
         claim.save(record.moved_to(State.QUEUED, reason="interrupted while it ran alone"))
         claim.recover()
-    elif failure is None:
-        claim.save(record.moved_to(State.DONE, reason=None))
-    elif request.iterative and asks_for_another_start(process.returncode, failure):
-        claim.save(record.moved_to(State.QUEUED, reason=failure))
-        return True
-    else:
-        claim.save(record.moved_to(State.FAILED, reason=failure))
-    return False
+        return False
+    failure = runs.failure(claim, process.returncode)
+    claim.save(exits.after_exit(record, process.returncode, failure, may_retry=False))
+    return claim.record.state is State.QUEUED

@@ -20,7 +20,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
@@ -29,18 +29,20 @@ import msgspec
 from freeride.errors import FreeRideError
 from freeride.store.records import (
     ENDED_TASKS_KEPT,
-    FORMAT_VERSION,
     ID_DIGITS,
+    RECORD_VERSION,
     Needs,
     Record,
     Request,
     Shard,
     State,
     TaskId,
+    from_version_1,
 )
 from freeride.system import durable, leftovers
 from freeride.system.paths import make_private, require_private
 
+FORMAT_VERSION = 1  # of every file here but the record
 MAX_UNFINISHED_TASKS = 20_000
 # An agent that looks a task over holds its lock for an instant, and one that has ended it until that is stored.
 CLAIM_PATIENCE_S = 3.0
@@ -123,7 +125,8 @@ class Store:
     def read(self, task_id: str) -> Record:
         path = self.directory(task_id) / "task.json"
         try:
-            record = Record.from_json(self._read_file(path, dict[str, Any]))
+            version, fields = self._read_file(path, {1: dict[str, Any], RECORD_VERSION: dict[str, Any]})
+            record = Record.from_json(from_version_1(fields) if version == 1 else fields)
         except msgspec.ValidationError as error:
             raise durable.Damaged(path, error) from error
         if record.id != task_id:
@@ -134,7 +137,8 @@ class Store:
         """The ids of its shards, or else its own."""
         if not is_sharded(task_id):
             return [task_id]
-        return list(self._read_file(self.directory(task_id) / "shards.json", _Shards).ids)
+        _, shards = self._read_file(self.directory(task_id) / "shards.json", {FORMAT_VERSION: _Shards})
+        return list(shards.ids)
 
     def environment(self, task_id: str) -> dict[str, str]:
         path = self.directory(task_id) / "environment"
@@ -155,10 +159,10 @@ class Store:
                 problems[each] = str(error)
         return sorted(records, key=lambda record: record.submitted_ns), problems
 
-    def _read_file(self, path: Path, kind: Any) -> Any:
+    def _read_file(self, path: Path, type_by_version: Mapping[int, Any]) -> tuple[int, Any]:
         try:
             require_private(self.root / "tasks")
-            return durable.read_checked(path, {FORMAT_VERSION: kind})
+            return durable.read_with_version(path, type_by_version)
         except FileNotFoundError:
             raise UnknownTask(path.parent.name) from None
         except (IsADirectoryError, NotADirectoryError, PermissionError) as error:  # the disk itself is sound
@@ -219,7 +223,7 @@ class Store:
         directory = self.directory(record.id)
         try:
             durable.write_json(directory / "environment", FORMAT_VERSION, {"variables": environment})
-            durable.write_json(directory / "task.json", FORMAT_VERSION, record.to_json())
+            durable.write_json(directory / "task.json", RECORD_VERSION, record.to_json())
         except BaseException:
             shutil.rmtree(directory, ignore_errors=True)
             raise
@@ -265,7 +269,7 @@ class Store:
                     durable.write_json(path, FORMAT_VERSION, {"variables": environment})
                 self.entry("open", task_id).touch()
                 durable.sync_directory(self.entry("open"))
-                afresh = {"failures": 0, "overruns": 0, "granted_ns": 0, "least_bytes": {}}
+                afresh = {"failures": 0, "overruns": 0, "granted_ns": 0, "used_ns": 0, "least_bytes": {}}
                 claim.save(record.moved_to(State.QUEUED, reason=None, exit_code=None, **afresh))
             on_failure.pop_all()
         return claim
@@ -296,7 +300,7 @@ class Claim:
     def save(self, record: Record) -> None:
         if record.state in (State.STARTING, State.RUNNING):
             self._store.entry("running", record.id).touch()
-        durable.write_json(self.directory / "task.json", FORMAT_VERSION, record.to_json())
+        durable.write_json(self.directory / "task.json", RECORD_VERSION, record.to_json())
         self.record = record
         self._tidy()
 

@@ -4,13 +4,13 @@ import dataclasses
 import enum
 import hashlib
 import json
-import os
+import shlex
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
 
-FORMAT_VERSION = 1
+RECORD_VERSION = 2
 ENDED_TASKS_KEPT = 1000  # in `status`, and in an agent's memory
 # -P: files in the submitter's directory must not shadow our own imports.
 WORKER_ARGUMENTS = ("-P", "-m", "freeride.worker")
@@ -21,8 +21,10 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)]
 TaskId = Annotated[str, msgspec.Meta(pattern=rf"^t{ID_DIGITS}\Z")]
 WholeId = Annotated[str, msgspec.Meta(pattern=rf"^s{ID_DIGITS}\Z")]
-# A request's fields that the first records lack. They are stored only when they are set.
-_OPTIONAL_FIELDS = ("shard", "umask")
+# These fields of a request are stored only when they are set.
+_OPTIONAL_FIELDS = ("shard",)
+# `status` lists up to 21,000 tasks in one answer, so it cuts a longer command short.
+MAX_SHOWN_COMMAND_LENGTH = 300
 
 
 class State(enum.StrEnum):
@@ -85,6 +87,11 @@ class Request:
         return self.argv[1 + len(WORKER_ARGUMENTS) :] if self.iterative else self.argv
 
     @property
+    def command(self) -> str:
+        """The words, quoted as for a shell."""
+        return shlex.join(self.words)
+
+    @property
     def whole_id(self) -> str | None:
         return self.shard.whole_id if self.shard else None
 
@@ -118,7 +125,9 @@ class Record:
     overruns: Count = 0
     steps: Count = 0
     total: Count | None = None
-    granted_ns: Count = 0
+    granted_ns: Count = 0  # the time that was lent to it, over all its runs
+    used_ns: Count = 0  # the part of that in which it had work, and ran
+    started_ns: Count | None = None  # when its last run began, by the wall clock
     exit_code: Signed | None = None
     least_bytes: Sizes = field(default_factory=dict)  # what it has shown that it cannot do without
     measured: Needs = field(default_factory=Needs)
@@ -144,6 +153,8 @@ class Record:
         return {
             "id": self.id,
             "name": self.request.name,
+            "command": _shortened(self.request.command),
+            "submitted_at": self.submitted_ns / 1e9,
             "shard": str(self.request.shard) if self.request.shard else None,
             "shard_of": self.request.whole_id,
             "state": self.state.value,
@@ -157,6 +168,8 @@ class Record:
             "exit_code": self.exit_code,
             "reason": self.reason,
             "granted_s": self.granted_ns / 1e9,
+            "used_s": self.used_ns / 1e9,
+            "remaining_s": None,  # known only to the agent that runs it
             "step_s": self.measured.step_ns / 1e9 or None,
             "gpu_memory_bytes": self.measured.memory_bytes.get(Memory.GPU),
             "host_memory_bytes": self.measured.memory_bytes.get(Memory.HOST),
@@ -177,9 +190,19 @@ class Record:
         return record
 
 
-def asks_for_another_start(exit_code: int | None, failure: str | None) -> bool:
-    """A function's process ends so when it has dropped a checkpoint that it could not resume from."""
-    return exit_code == os.EX_TEMPFAIL and (failure or "").startswith("cannot resume")
+def from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a record of format 1, as format 2 has them."""
+    request = msgspec.convert(fields.get("request"), dict[str, Any])
+    added = {"used_ns": fields.get("granted_ns"), "started_ns": None}
+    if "umask" in request or added.keys() & fields.keys():
+        raise msgspec.ValidationError("it has a field that format 1 lacks")
+    return fields | added | {"request": request | {"umask": None}}
+
+
+def _shortened(command: str) -> str:
+    if len(command) <= MAX_SHOWN_COMMAND_LENGTH:
+        return command
+    return command[: MAX_SHOWN_COMMAND_LENGTH - 1] + "…"
 
 
 def why_it_cannot_start(earlier_id: str, problem: str | None) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import signal
+import time
 
 from freeride.errors import FreeRideError
 from freeride.store import logs
@@ -17,7 +18,8 @@ MAX_REASON_LENGTH = 300
 def begin(claim: Claim, device: str | None, *, gated: bool) -> None:
     record = claim.record
     place = {"node": os.uname().nodename, "device": device, "gated": gated, "run": secrets.token_hex(16)}
-    claim.save(record.moved_to(State.STARTING, attempts=record.attempts + 1, exit_code=None, **place))
+    progress = {"attempts": record.attempts + 1, "exit_code": None, "started_ns": time.time_ns()}
+    claim.save(record.moved_to(State.STARTING, **place, **progress))
 
 
 def prepare(claim: Claim) -> dict[str, str]:

@@ -31,5 +31,7 @@ def describe(whole_id: str, shards: list[Entry]) -> Entry:
         "total": None if None in totals else sum(totals) or None,
         "attempts": max(shard["attempts"] for shard in shards),
         "granted_s": sum(shard["granted_s"] for shard in shards),
+        "used_s": sum(shard["used_s"] for shard in shards),
+        "remaining_s": None,
         "reason": "; ".join(reasons) or None,
     }

@@ -56,12 +56,16 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 
 def read_checked(path: Path, type_by_version: Mapping[int, Any]) -> Any:
     """The file as the type that its version has. Every field is checked against that type's annotations."""
+    return read_with_version(path, type_by_version)[1]
+
+
+def read_with_version(path: Path, type_by_version: Mapping[int, Any]) -> tuple[int, Any]:
     try:
         fields = json.loads(path.read_bytes())  # unlike msgspec, it takes names that were not UTF-8
         version = msgspec.convert(fields, _Versioned).format_version
         if version > max(type_by_version):
             raise FreeRideError(f"{path} has format {version}, from a newer FreeRide: upgrade to read it")
         del fields["format_version"]
-        return msgspec.convert(fields, type_by_version[version])
+        return version, msgspec.convert(fields, type_by_version[version])
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Damaged(path, error) from error

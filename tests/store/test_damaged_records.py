@@ -27,7 +27,7 @@ def make_it_a_folder(path):
 
 LOSSES = {
     "is damaged": lambda record: record.write_text(record.read_text()[:40]),
-    "from a newer FreeRide": lambda record: rewrite(record, lambda fields: fields.update(format_version=2)),
+    "from a newer FreeRide": lambda record: rewrite(record, lambda fields: fields.update(format_version=3)),
     "was removed": lambda record: shutil.rmtree(record.parent),
     "Is a directory": make_it_a_folder,
 }

@@ -105,7 +105,7 @@ def test_a_stopped_agent_evicts_and_run_resume_finishes_alone():
 def test_a_damaged_or_newer_record_is_left_alone_and_the_rest_run(paths):
     client = Client()
     damaged, newer, good = (client.submit(["true"]) for _ in range(3))
-    for task_id, text in ((damaged, '{"format_version": 1, "id'), (newer, '{"format_version": 2}')):
+    for task_id, text in ((damaged, '{"format_version": 1, "id'), (newer, '{"format_version": 3}')):
         (paths.state / "tasks" / task_id / "task.json").write_text(text)
     with running_agent([CORE]), trainer():
         assert client.wait(good, timeout=60)[0]["state"] == "done"

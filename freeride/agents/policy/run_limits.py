@@ -3,7 +3,8 @@
 import dataclasses
 
 from freeride.agents.policy.model import Cause, Haste, Leaving, Task, Usage
-from freeride.store.records import Memory, Needs, Record, State, asks_for_another_start
+from freeride.store.exits import asks_for_another_start
+from freeride.store.records import Memory, Needs, Record, State
 from freeride.units import format_size
 
 MOST_GPU_OVERRUN_NS = 100_000_000
