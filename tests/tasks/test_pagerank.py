@@ -7,7 +7,8 @@ import pytest
 
 from freeride import FreeRideError
 from freeride.demo.side_work import rmat_edges
-from freeride.tasks.files.graphs import Graph, Ids
+from freeride.tasks.files.graphs import Graph
+from freeride.tasks.files.ids import Ids
 from freeride.tasks.pagerank import layout, solvers
 from freeride.tasks.pagerank.links import Links
 from tests.helpers import BACKENDS, run_alone, shared_file

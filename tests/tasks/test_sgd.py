@@ -5,7 +5,8 @@ import pytest
 
 from bench.harness import inputs
 from freeride import FreeRideError
-from freeride.tasks.files.graphs import Ids, Ratings, read_ratings
+from freeride.tasks.files.graphs import Ratings, read_ratings
+from freeride.tasks.files.ids import Ids
 from freeride.tasks.sgd.model import Model
 from freeride.tasks.sgd.runs import RUN_LENGTH, Runs
 from freeride.tasks.sgd.trainers import CpuTrainer, GpuTrainer

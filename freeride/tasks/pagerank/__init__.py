@@ -15,7 +15,7 @@ from freeride.tasks.pagerank.links import Links
 from freeride.tasks.pagerank.solvers import CpuSolver, GpuSolver, layout_for_this_gpu
 
 if TYPE_CHECKING:
-    from freeride.tasks.files.graphs import Ids
+    from freeride.tasks.files.ids import Ids
 
 DEFAULT_TOLERANCE = 1e-6
 _ROWS_PER_WRITE = 2**16

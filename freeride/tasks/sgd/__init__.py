@@ -15,7 +15,7 @@ from freeride.tasks.sgd.runs import Runs
 from freeride.tasks.sgd.trainers import CpuTrainer, GpuTrainer, Training, learning_rate_at
 
 if TYPE_CHECKING:
-    from freeride.tasks.files.graphs import Ids
+    from freeride.tasks.files.ids import Ids
 
 MAX_RANK = 512
 FORMAT_VERSION = 1

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from freeride.tasks.files.graphs import Ids, Ratings, read_ratings
+from freeride.tasks.files.graphs import Ratings, read_ratings
+from freeride.tasks.files.ids import Ids
 
 _FLOAT = re.compile(r"-?\d+(\.\d+|(\.\d+)?[eE]\+?\d\d?)", re.ASCII)
 

@@ -1,0 +1,105 @@
+"""Turns a file's ids into integers, in two steps.
+
+While the file is read, each id becomes a code. A plain integer, which has no sign and no leading zero, is its own code.
+Any other id is a name, and the name at place i in the list of names has the code -1 - i. Afterwards the codes that
+occur are numbered from 0, in rising order. Checkpoints rely on that order, and so on the order of the names.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+_MOST_DIGITS = 18
+# Names are hashed in batches, each together with all known names. Batches grow with those, to keep the time linear.
+_LEAST_BATCH_BYTES = 2**28
+_BATCH_OVER_KNOWN_NAMES = 4
+_SMALL_TABLE = 2**22
+
+
+@dataclass(frozen=True)
+class Ids:
+    """The ids behind the indices from 0."""
+
+    codes: NDArray[np.int64]
+    names: list[str]
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def texts(self, indices: NDArray[Any] | slice = slice(None)) -> list[str]:
+        return [str(code) if code >= 0 else self.names[-1 - code] for code in self.codes[indices].tolist()]
+
+
+class Coder:
+    """Gives the ids their codes. `names` is in the order of first appearance, and holds bytes, as any may occur."""
+
+    def __init__(self) -> None:
+        self.names = pa.array([], pa.large_binary())
+        self._coded: list[NDArray[Any]] = [np.empty((0, 2), np.int32)]
+        self._batch: list[pa.Array] = []
+        self._batch_bytes = 0
+
+    def add(self, first: pa.Array, second: pa.Array) -> None:
+        """Takes the two columns of ids of a block."""
+        if not self._batch and _are_plain_integers(first).all() and _are_plain_integers(second).all():
+            self._keep(np.column_stack([first.cast(pa.int64()), second.cast(pa.int64())]))
+            return
+        row_by_row = np.arange(2 * len(first)).reshape(2, -1).ravel(order="F")
+        texts = pa.concat_arrays([first, second]).take(row_by_row).cast(self.names.type)
+        self._batch.append(texts)
+        self._batch_bytes += texts.nbytes
+        if self._batch_bytes >= max(_LEAST_BATCH_BYTES, _BATCH_OVER_KNOWN_NAMES * self.names.nbytes):
+            self._code_the_batch()
+
+    def finish(self) -> NDArray[Any]:
+        """Returns the two codes of each row."""
+        if self._batch:
+            self._code_the_batch()
+        coded, self._coded = self._coded, []
+        return np.concatenate(coded)
+
+    def _code_the_batch(self) -> None:
+        known_count = len(self.names)  # these go first, so that they keep their places
+        encoded = pa.chunked_array([self.names, *self._batch]).dictionary_encode()
+        self._batch, self._batch_bytes = [], 0
+        self.names = encoded.chunks[-1].dictionary
+        places = np.concatenate([chunk.indices for chunk in encoded.chunks])[known_count:]
+        codes = -1 - places
+        is_integer = _are_plain_integers(self.names)
+        if is_integer.any():
+            code_of_name = -1 - np.arange(len(self.names))
+            code_of_name[is_integer] = self.names.filter(is_integer).cast(pa.int64())
+            codes = code_of_name[places]
+        self._keep(codes.reshape(-1, 2))
+
+    def _keep(self, codes: NDArray[Any]) -> None:
+        self._coded.append(codes.astype(np.int32) if codes.max(initial=0) < 2**31 else codes)
+
+
+def _are_plain_integers(ids: pa.Array) -> NDArray[np.bool_]:
+    ids = ids.view(pa.large_string() if ids.type == pa.large_binary() else pa.string())
+    lengths = np.asarray(pc.binary_length(ids))
+    has_only_digits = np.asarray(pc.ascii_is_decimal(ids))
+    has_leading_zero = np.asarray(pc.starts_with(ids, "0")) & (lengths > 1)
+    return np.asarray(has_only_digits & ~has_leading_zero & (lengths <= _MOST_DIGITS))
+
+
+def number(codes: NDArray[Any], names: list[str]) -> tuple[NDArray[np.int32], Ids]:
+    """Returns the index of each code among those that occur, and the ids behind the indices."""
+    lowest, highest = int(codes.min(initial=0)), int(codes.max(initial=0))
+    if highest - lowest > max(_SMALL_TABLE, codes.size):  # a table with a place for every code would be too large
+        distinct = pc.unique(codes.ravel()).sort()
+        indices = np.reshape(pc.index_in(codes.ravel(), distinct), codes.shape)
+        return indices, Ids(np.array(distinct, np.int64), names)
+    # The codes index these tables directly, so the negative ones count from the end.
+    occurs = np.zeros(highest - lowest + 1, bool)
+    occurs[codes] = True
+    possible = np.arange(lowest, highest + 1)
+    distinct = possible[occurs[possible]]
+    index_of_code = np.zeros(len(occurs), np.int32)
+    index_of_code[distinct] = np.arange(len(distinct))
+    return index_of_code[codes], Ids(distinct, names)
