@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from freeride import FreeRideError
-from freeride.tasks.files import pairs
+from freeride.tasks.files import ids, pairs
 from freeride.tasks.files.graphs import read_graph
 from tests.helpers import ROOT
 
@@ -262,6 +262,7 @@ def test_ids_that_look_alike_stay_apart_with_a_warning(twin, capsys):
 
 
 def test_names_and_quoted_lines_join_up_across_blocks_in_the_order_that_checkpoints_rely_on(monkeypatch):
+    monkeypatch.setattr(ids, "LEAST_BATCH_BYTES", 500)
     monkeypatch.setattr(pairs, "BLOCK_CHARACTERS", 64)
     numbers = np.random.default_rng(0).integers(900, size=(1500, 2)).tolist()
     edges = [

@@ -13,10 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from freeride.tasks.files import dictionary
+
 _MOST_DIGITS = 18
 # Names are hashed in batches, each together with all known names. Batches grow with those, to keep the time linear.
-_LEAST_BATCH_BYTES = 2**28
-_BATCH_OVER_KNOWN_NAMES = 4
+LEAST_BATCH_BYTES = 2**28
+_BATCH_OVER_KNOWN_NAMES = 5
 _SMALL_TABLE = 2**22
 
 
@@ -38,50 +40,57 @@ class Coder:
     """Gives the ids their codes. `names` is in the order of first appearance, and holds bytes, as any may occur."""
 
     def __init__(self) -> None:
-        self.names = pa.array([], pa.large_binary())
+        self.names = pa.array([], dictionary.TEXT)
         self._coded: list[NDArray[Any]] = [np.empty((0, 2), np.int32)]
-        self._batch: list[pa.Array] = []
-        self._batch_bytes = 0
+        self._batch: dictionary.Encoder | None = None  # the ids that wait for their codes
 
     def add(self, first: pa.Array, second: pa.Array) -> None:
         """Takes the two columns of ids of a block."""
-        if not self._batch and _are_plain_integers(first).all() and _are_plain_integers(second).all():
-            self._keep(np.column_stack([first.cast(pa.int64()), second.cast(pa.int64())]))
-            return
-        row_by_row = np.arange(2 * len(first)).reshape(2, -1).ravel(order="F")
-        texts = pa.concat_arrays([first, second]).take(row_by_row).cast(self.names.type)
-        self._batch.append(texts)
-        self._batch_bytes += texts.nbytes
-        if self._batch_bytes >= max(_LEAST_BATCH_BYTES, _BATCH_OVER_KNOWN_NAMES * self.names.nbytes):
+        if self._batch is None:
+            if _are_plain_integers(first).all() and _are_plain_integers(second).all():
+                self._keep(np.column_stack([first.cast(pa.int64()), second.cast(pa.int64())]))
+                return
+            self._batch = dictionary.Encoder()
+            self._batch.add(self.names)  # the known names go first, so that they keep their places
+        self._batch.add(first, second)
+        if self._batch.size_bytes >= max(LEAST_BATCH_BYTES, _BATCH_OVER_KNOWN_NAMES * self.names.nbytes):
             self._code_the_batch()
 
     def finish(self) -> NDArray[Any]:
         """Returns the two codes of each row."""
-        if self._batch:
-            self._code_the_batch()
+        self._code_the_batch()
         coded, self._coded = self._coded, []
         return np.concatenate(coded)
 
     def _code_the_batch(self) -> None:
-        known_count = len(self.names)  # these go first, so that they keep their places
-        encoded = pa.chunked_array([self.names, *self._batch]).dictionary_encode()
-        self._batch, self._batch_bytes = [], 0
-        self.names = encoded.chunks[-1].dictionary
-        places = np.concatenate([chunk.indices for chunk in encoded.chunks])[known_count:]
-        codes = -1 - places
+        if self._batch is None:
+            return
+        known_count = len(self.names)
+        self.names, places = self._batch.encode()
+        self._batch = None
+        places = places[known_count:].reshape(-1, 2)
         is_integer = _are_plain_integers(self.names)
-        if is_integer.any():
-            code_of_name = -1 - np.arange(len(self.names))
-            code_of_name[is_integer] = self.names.filter(is_integer).cast(pa.int64())
-            codes = code_of_name[places]
-        self._keep(codes.reshape(-1, 2))
+        if is_integer.any():  # integers that stand among names are in the list too, but are still their own codes
+            codes = -1 - np.arange(len(self.names))
+            codes[is_integer] = self.names.filter(is_integer).cast(pa.int64())
+            self._keep(codes[places])
+        else:
+            self._keep(-1 - places)
+
+    def name_texts(self) -> list[str]:
+        """Decodes the names as one long text, which is much faster than one by one."""
+        if len(self.names) == 0:
+            return []
+        as_one_list = pa.LargeListArray.from_arrays([0, len(self.names)], self.names)
+        joined: bytes = pc.binary_join(as_one_list, pa.scalar(b"\0", dictionary.TEXT))[0].as_py()
+        return joined.decode("utf-8", "surrogateescape").split("\0")
 
     def _keep(self, codes: NDArray[Any]) -> None:
-        self._coded.append(codes.astype(np.int32) if codes.max(initial=0) < 2**31 else codes)
+        self._coded.append(codes.astype(np.int32, copy=False) if codes.max(initial=0) < 2**31 else codes)
 
 
 def _are_plain_integers(ids: pa.Array) -> NDArray[np.bool_]:
-    ids = ids.view(pa.large_string() if ids.type == pa.large_binary() else pa.string())
+    ids = ids.view(pa.large_string() if ids.type == dictionary.TEXT else pa.string())
     lengths = np.asarray(pc.binary_length(ids))
     has_only_digits = np.asarray(pc.ascii_is_decimal(ids))
     has_leading_zero = np.asarray(pc.starts_with(ids, "0")) & (lengths > 1)

@@ -54,7 +54,7 @@ def read_pairs(path: Path, count: int, chosen: list[str]) -> Pairs:
         if count == 3:
             ratings.append(parsing.ratings(parsed))
     codes = coder.finish()
-    names = [name.decode("utf-8", "surrogateescape") for name in coder.names.to_numpy(zero_copy_only=False)]
+    names = coder.name_texts()
     return Pairs(file_format, table_layout, codes, names, coder.names, np.concatenate(ratings), lines_by_block)
 
 
