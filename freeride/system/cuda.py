@@ -10,5 +10,6 @@ def driver() -> ctypes.CDLL:
 
 
 def call(name: str, *arguments: object) -> None:
+    """Calls a function of the driver, and raises OSError if it fails."""
     if result := getattr(driver(), name)(*arguments):
         raise OSError(f"{name} gave CUDA error {result}")

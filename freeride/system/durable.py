@@ -30,19 +30,51 @@ def sync_directory(directory: Path) -> None:
         os.close(descriptor)
 
 
+def sync_file(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def open_private(path: Path) -> BinaryIO:
+    """Opens a file for writing. If it is new, only its owner can read it."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def publish(draft: Path, path: Path, *, sync_folder: bool = True) -> None:
+    """Renames a finished draft to `path`, so that a reader finds either the old file or the whole new one.
+
+    Without `sync_folder`, a power cut may bring the old file back. Syncing the draft's content is left to the caller.
+    """
+    draft.replace(path)
+    if sync_folder:
+        sync_directory(path.parent)
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """For a private file with one writer at a time."""
-    draft = path.with_name(f"{path.name}.new")
+def drafting(path: Path, draft: Path, *, sync_folder: bool = True) -> Iterator[None]:
+    """The block writes `draft`, which is synced and published as `path` if the block succeeds, and else removed."""
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        yield
+        sync_file(draft)
+        publish(draft, path, sync_folder=sync_folder)
     finally:
         draft.unlink(missing_ok=True)
-    sync_directory(path.parent)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a private file that replaces `path` if the block succeeds. There must be only one writer at a time."""
+    draft = path.with_name(f"{path.name}.new")
+    with drafting(path, draft), open_private(draft) as file:
+        yield file
+
+
+def publish_unless_present(draft: Path, path: Path) -> None:
+    """Of several processes that each bring a draft of their own, the first one wins."""
+    sync_file(draft)
+    with contextlib.suppress(FileExistsError):
+        path.hardlink_to(draft)
+    draft.unlink()
 
 
 def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:

@@ -21,7 +21,8 @@ def _pacer() -> Pacer:
     if variables.PAGE not in os.environ:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # `run --resume` turns Ctrl-C into SIGTERM
         return Pacer(StepPrinter())
-    page, owner = Page(Path(os.environ[variables.PAGE])), int(os.environ[variables.OWNER])
+    page = Page(Path(os.environ[variables.PAGE]))
+    owner = int(os.environ[variables.OWNER])
     step_limit_ns = int(parse_duration_s(os.environ.get(variables.STEP_LIMIT, "0")) * 1e9)
     kind = GatedPacer if os.environ[variables.GATED] == "1" else WholeStepPacer
     return kind(page, owner, step_limit_ns, int(os.environ[variables.OVERRUNS]))
@@ -40,13 +41,14 @@ def main() -> None:
         run_task(sys.argv[1], sys.argv[2:], os.environ[variables.BACKEND], _pacer(), checkpoint_dir, _shard())
     except Exception as error:
         if isinstance(error, FreeRideError):
-            print(summary := str(error), file=sys.stderr)
+            summary = str(error)
+            print(summary, file=sys.stderr)
         else:
             traceback.print_exc()
             summary = f"{type(error).__name__}: {error}".removesuffix(": ")
         with contextlib.suppress(OSError):
             Path(os.environ[variables.ERROR_FILE]).write_text(summary, "utf-8", "backslashreplace")
-        sys.exit(os.EX_TEMPFAIL if isinstance(error, CannotResume) else 1)  # that asks for another start
+        sys.exit(os.EX_TEMPFAIL if isinstance(error, CannotResume) else 1)  # EX_TEMPFAIL asks for another start
 
 
 if __name__ == "__main__":

@@ -31,9 +31,9 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 class SavedLoop(msgspec.Struct, frozen=True):
     ending: Ending
-    done: Count = 0
+    done: Count = 0  # items
     length: Count | None = None
-    items_checksum: int | None = None  # of those that are done
+    items_checksum: int | None = None  # of the items that are done
     steps: Count = 0  # of the whole task so far
     snapshot: Snapshot | None = None  # after the items that are done
 
@@ -109,12 +109,13 @@ def sha256_of(path: Path) -> str:
 
 
 def checksum_of_start(path: str | Path, size_bytes: int) -> int | None:
-    """Of the file's first bytes. None if it has too few, or is not there."""
+    """Returns the checksum of the file's first bytes, or None if it has too few."""
     checksum = 0
     try:
         with open(path, "rb") as file:
             while size_bytes and (chunk := file.read(min(size_bytes, _CHUNK_BYTES))):
-                checksum, size_bytes = zlib.crc32(chunk, checksum), size_bytes - len(chunk)
+                checksum = zlib.crc32(chunk, checksum)
+                size_bytes -= len(chunk)
     except FileNotFoundError:
         pass
     return None if size_bytes else checksum
@@ -130,7 +131,7 @@ def _migrated(old: _HeaderOfVersion1, directory: Path) -> Header:
     if not _looks_whole(path, old.codec):
         raise Unusable(f"{path} is damaged")
     snapshot = Snapshot(old.state_file, sha256_of(path), old.codec, path.stat().st_size)
-    loop = SavedLoop("open", old.loops[0], old.last_loop_length, None, old.steps, snapshot)
+    loop = SavedLoop("open", done=old.loops[0], length=old.last_loop_length, steps=old.steps, snapshot=snapshot)
     outputs = [
         SavedOutput(None, file, None, size_bytes, checksum_of_start(file, size_bytes) or 0)
         for file, size_bytes in old.output_bytes.items()
@@ -143,6 +144,8 @@ def _looks_whole(path: Path, codec: str) -> bool:
         with path.open("rb") as file:
             if codec == "torch":
                 return zipfile.ZipFile(file).testzip() is None
-            return all(pickletools.genops(file))
+            for _ in pickletools.genops(file):  # this raises ValueError for a pickle that is cut short
+                pass
+            return True
     except (FileNotFoundError, ValueError, zipfile.BadZipFile):
         return False

@@ -16,10 +16,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from freeride.errors import FreeRideError
+from freeride.system import durable
 from freeride.worker import checkpoint_format, state
 from freeride.worker.checkpoint_format import Checkpoint, Header, SavedLoop, SavedOutput, Snapshot, Unusable
 from freeride.worker.joining import Shard
-from freeride.worker.outputs import Output, Shared, file_that_holds
+from freeride.worker.outputs import Output, OutputFile, Shared, file_that_holds
 from freeride.worker.stop_signals import StopSignals
 
 # With more snapshots than this, the unused ones are looked for only each time that their number has doubled.
@@ -40,15 +41,16 @@ class Checkpoints:
         self.directory = directory
         self.shard = shard
         self.signals = StopSignals()
-        self.objects: dict[str, Any] = {}
-        self.is_wanted = False
+        self.objects: dict[str, Any] = {}  # as given to ctx.state()
+        self.is_wanted = False  # whether the task has named any state or output
         self.header = Header()
-        self._outputs: dict[Path, Output] = {}
+        self._files: dict[Path, OutputFile] = {}  # by the name that was given to ctx.output()
+        self._outputs: dict[Path, Output] = {}  # the same, as the task sees them
         self._shared = Shared(self.signals)
-        self._unclaimed: dict[str, SavedOutput] = {}  # those of version 1, by file, until the task names them
-        self._draft_mark = directory.parent.name if directory else secrets.token_hex()
+        self._unclaimed: dict[str, SavedOutput] = {}  # outputs in version 1, by file, until the task names them
+        self._task_id = directory.parent.name if directory else secrets.token_hex()
         self._first_generators: dict[str, Any] = {}
-        self._snapshots: dict[str, Snapshot] = {}  # all in the folder, by file
+        self._snapshots: dict[str, Snapshot] = {}  # all that are in the folder, by file
         self._synced: set[str] = set()
         self._snapshots_after_a_sweep = 0
         if directory:
@@ -80,14 +82,16 @@ class Checkpoints:
                 raise Unusable(f"{path} is damaged")
         for saved in checkpoint.outputs:
             file = file_that_holds(saved)
-            if file is None or (saved.draft and file != saved.draft and os.path.exists(saved.draft)):
+            has_another_draft = saved.draft and file != saved.draft and os.path.exists(saved.draft)
+            if file is None or has_another_draft:
                 raise Unusable(f"{saved.path} is not as the checkpoint left it")
 
     def drop_the_newest(self) -> None:
         earlier = self.header.checkpoints[1:]
-        self._write(
-            replace(self.header, steps=earlier[0].loops[-1].steps, checkpoints=earlier) if earlier else Header()
-        )
+        if earlier:
+            self._write(replace(self.header, steps=earlier[0].loops[-1].steps, checkpoints=earlier))
+        else:
+            self._write(Header())
 
     @property
     def is_resuming(self) -> bool:
@@ -95,18 +99,20 @@ class Checkpoints:
         return self._shared.are_muted
 
     def begin(self) -> None:
-        """Just before the task's function is called."""
+        """Prepares for the call of the task's function."""
         if self.header.first_generators:
             state.restore_generators(self.load(self.header.first_generators))
         self._first_generators = state.capture_generators()
-        for saved in self.header.checkpoints[0].outputs if self.header.checkpoints else ():
-            # The step that opened it may be skipped, and it must still be completed.
+        if not self.header.checkpoints:
+            return
+        # The step that opened an output may be skipped, and the output must still be completed.
+        for saved in self.header.checkpoints[0].outputs:
             if saved.name is None:
                 self._unclaimed[saved.path] = saved
             else:
-                self._outputs[Path(saved.name)] = Output(saved, self._shared)
+                self._files[Path(saved.name)] = OutputFile(saved, self._shared)
 
-    def arrive(self) -> None:
+    def end_the_resume(self) -> None:
         self._shared.are_muted = False
 
     def add_state(self, objects: dict[str, Any]) -> None:
@@ -117,19 +123,26 @@ class Checkpoints:
 
     def add_output(self, name: Path, *, whole: bool) -> Output:
         self.is_wanted = True
+        if name not in self._files:
+            self._files[name] = OutputFile(self._new_output(name, whole=whole), self._shared)
         if name not in self._outputs:
-            path, draft = self.shard.part(name) if self.shard else name, None
-            if whole and not self.shard:
-                mark = hashlib.sha256(os.fsencode(self._draft_mark + path.name)).hexdigest()[:12]
-                draft = str(path.with_name(f".{mark}.partial"))
-            saved = SavedOutput(str(name), str(path), draft)
-            if old := self._unclaimed.pop(draft or "", None) or self._unclaimed.pop(str(path), None):
-                saved = replace(saved, size_bytes=old.size_bytes, checksum=old.checksum)
-            self._outputs[name] = Output(saved, self._shared)
+            self._outputs[name] = Output(self._files[name])
         return self._outputs[name]
 
+    def _new_output(self, name: Path, *, whole: bool) -> SavedOutput:
+        path = self.shard.part(name) if self.shard else name
+        draft = None
+        if whole and not self.shard:  # a shard's part is hidden anyway
+            digest = hashlib.sha256(os.fsencode(self._task_id + path.name)).hexdigest()
+            draft = str(path.with_name(f".{digest[:12]}.partial"))
+        for file in (draft, str(path)):
+            if file in self._unclaimed:
+                old = self._unclaimed.pop(file)
+                return SavedOutput(str(name), str(path), draft, old.size_bytes, old.checksum)
+        return SavedOutput(str(name), str(path), draft)
+
     def outputs_now(self) -> list[SavedOutput]:
-        return [*self._unclaimed.values(), *(output._as_saved() for output in self._outputs.values())]
+        return [*self._unclaimed.values(), *(file.as_saved() for file in self._files.values())]
 
     def load(self, snapshot: Snapshot) -> dict[str, Any]:
         assert self.directory
@@ -140,17 +153,17 @@ class Checkpoints:
         return shutil.disk_usage(self.directory.parent).free
 
     def add_snapshot(self, captured: dict[str, Any], codec: str) -> Snapshot:
-        """Equal states share a file. It is synced only if a checkpoint comes to need it."""
+        """Writes a snapshot. Equal states share a file, which is synced only once a checkpoint needs it."""
         assert self.directory
         self.directory.mkdir(mode=0o700, exist_ok=True)
         draft = self.directory / "state-new"
         try:
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with durable.open_private(draft) as file:
                 state.dump(captured, file, codec)
             digest = checkpoint_format.sha256_of(draft)
             snapshot = Snapshot(f"state-{digest[:32]}", digest, codec, draft.stat().st_size)
             if snapshot.file not in self._snapshots:
-                draft.replace(self.directory / snapshot.file)
+                durable.publish(draft, self.directory / snapshot.file, sync_folder=False)
                 self._snapshots[snapshot.file] = snapshot
         finally:
             draft.unlink(missing_ok=True)
@@ -158,13 +171,15 @@ class Checkpoints:
 
     @property
     def needs_a_sweep(self) -> bool:
-        last_count = self._snapshots_after_a_sweep
-        return len(self._snapshots) > (last_count if last_count < _FEW_SNAPSHOTS else 2 * last_count)
+        if self._snapshots_after_a_sweep < _FEW_SNAPSHOTS:
+            return len(self._snapshots) > self._snapshots_after_a_sweep
+        return len(self._snapshots) > 2 * self._snapshots_after_a_sweep
 
     def sweep(self, loops: Iterable[SavedLoop]) -> None:
         """Removes the snapshots that neither these loops nor the committed checkpoints need."""
         assert self.directory
-        needed = {each.file for each in (*_snapshots_in(self.header), *(loop.snapshot for loop in loops)) if each}
+        needed = {snapshot.file for snapshot in _snapshots_in(self.header)}
+        needed |= {loop.snapshot.file for loop in loops if loop.snapshot}
         for file in self._snapshots.keys() - needed:
             del self._snapshots[file]
             self._synced.discard(file)
@@ -174,19 +189,19 @@ class Checkpoints:
     def flush_outputs(self, saved_outputs: list[SavedOutput]) -> None:
         for saved in saved_outputs:
             if saved.name is not None and saved.size_bytes:
-                self._outputs[Path(saved.name)]._flush(sync=self.directory is not None, up_to_bytes=saved.size_bytes)
+                self._files[Path(saved.name)].flush(sync=self.directory is not None, up_to_bytes=saved.size_bytes)
 
     def commit(self, checkpoint: Checkpoint) -> None:
-        """After an OSError the last checkpoint still stands."""
+        """If this raises OSError, the last checkpoint still stands."""
         assert self.directory
         kept = [checkpoint]
-        if checkpoint.skips_a_whole_loop:  # the code after that loop may turn out to need its variables
+        if checkpoint.skips_a_whole_loop:
+            # The code after that loop may turn out to need its variables, so an earlier checkpoint stays in reserve.
             kept += [earlier for earlier in self.header.checkpoints if not earlier.skips_a_whole_loop][:1]
         first_generators = self.header.first_generators or self.add_snapshot(self._first_generators, "pickle")
         header = Header(checkpoint.loops[-1].steps, False, kept, first_generators)
         for file in {each.file for each in _snapshots_in(header)} - self._synced:
-            with (self.directory / file).open("rb") as snapshot_file:
-                os.fsync(snapshot_file.fileno())
+            durable.sync_file(self.directory / file)
             self._synced.add(file)
         self.flush_outputs(checkpoint.outputs)
         self._write(header)
@@ -200,25 +215,25 @@ class Checkpoints:
     def finish(self, steps: int) -> None:
         if self.is_resuming:
             raise CannotResume("the task ended before it got back there, and it must take the same steps")
-        if any(self.shard or file.endswith(".partial") for file in self._unclaimed):
+        if any(self.shard or name.endswith(".partial") for name in self._unclaimed):
             raise CannotResume("an earlier FreeRide did not note the name of an output that a skipped step began")
-        for output in self._outputs.values():
-            output._complete()
+        for file in self._files.values():
+            file.complete()
         if self.shard:
             self.shard.hand_in(self.completed_outputs(), finished=True)
-        with contextlib.suppress(OSError):  # its agent is about to note the same
+        with contextlib.suppress(OSError):  # the agent also notes that the task is done
             self._write(Header(steps, finished=True))
             if self.directory:
                 self.sweep([])
 
     def completed_outputs(self) -> list[SavedOutput]:
-        return [output._as_saved() for output in self._outputs.values() if output._is_complete]
+        return [file.as_saved() for file in self._files.values() if file.is_complete]
 
     def give_up(self) -> None:
         self.signals.is_leaving = True
         needed = {saved.draft or saved.path for each in self.header.checkpoints for saved in each.outputs}
-        for output in self._outputs.values():
-            output._give_up(can_resume=self.directory is not None, is_in_a_checkpoint=output._draft in needed)
+        for file in self._files.values():
+            file.give_up(can_resume=self.directory is not None, drafts_to_keep=needed)
 
 
 def _snapshots_in(header: Header) -> set[Snapshot]:

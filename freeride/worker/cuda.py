@@ -16,7 +16,7 @@ def _check(result: int) -> None:
 
 
 def _context() -> c_void_p:
-    """Null if the task has not used the GPU yet. It never makes a context."""
+    """Returns the task's CUDA context, or null if it has not used the GPU yet. This never creates one."""
     driver, context = cuda.driver(), c_void_p()
     if driver.cuCtxGetCurrent(byref(context)) == 0 and not context:  # other threads may do all the GPU work
         flags, active = ctypes.c_uint(), ctypes.c_int()
@@ -38,7 +38,7 @@ class StepFence:
         self._previous = c_void_p()
 
     def step_queued(self) -> bool:
-        """Waits for every earlier step. True if this one is done too, as it is with a driver before CUDA 12.5."""
+        """Waits for every earlier step. Before CUDA 12.5 it must wait for this one too, and then returns True."""
         driver, context, event = cuda.driver(), _context(), c_void_p()
         recorded = (
             context

@@ -52,8 +52,8 @@ def bind_arguments(function: Callable[..., Any], name: str, arguments: Sequence[
     for parameter in parameters:
         if parameter.name in given:
             bound.arguments[parameter.name] = given[parameter.name]
-        elif given.get(f"={parameter.name}") is not None:
-            bound.arguments[parameter.name] = given[f"={parameter.name}"]
+        elif given.get(_name_by_position(parameter)) is not None:
+            bound.arguments[parameter.name] = given[_name_by_position(parameter)]
         elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
             parser.error(f"{_flag(parameter)} is required")
     bound.apply_defaults()
@@ -64,11 +64,17 @@ def _flag(parameter: inspect.Parameter) -> str:
     return "--" + parameter.name.replace("_", "-")
 
 
+def _name_by_position(parameter: inspect.Parameter) -> str:
+    """A required flag may also be given by position. The parser keeps that form under a name that no parameter has."""
+    return f"={parameter.name}"
+
+
 def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     hint = parameter.annotation
     if hint is parameter.empty:
         return str if parameter.default in (None, parameter.empty) else type(parameter.default)
-    if isinstance(hint, str):  # one at a time: the context's own hint may name something never imported
+    if isinstance(hint, str):
+        # Hints are resolved one at a time, because the context's hint may name something that was never imported.
         holder = types.SimpleNamespace(__annotations__={"hint": hint})
         hint = typing.get_type_hints(holder, inspect.unwrap(function).__globals__)["hint"]
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
@@ -77,13 +83,19 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
 
 
 def _conversion(hint: Any) -> dict[str, Any]:
+    """Returns the options that make argparse give a value of this type."""
     if typing.get_origin(hint) is Literal:
         return {"choices": typing.get_args(hint), "type": type(typing.get_args(hint)[0])}
     if hint is list or typing.get_origin(hint) is list:
-        return {"nargs": "+", **_conversion(next(iter(typing.get_args(hint)), str))}
+        item_hints = typing.get_args(hint) or (str,)
+        return {"nargs": "+", **_conversion(item_hints[0])}
     if hint is bool:
         return {"type": boolean}
-    return {"type": str if hint is Any else Path if isinstance(hint, type) and issubclass(hint, Path) else hint}
+    if hint is Any:
+        return {"type": str}
+    if isinstance(hint, type) and issubclass(hint, Path):
+        return {"type": Path}
+    return {"type": hint}
 
 
 def boolean(text: str) -> bool:
@@ -105,7 +117,6 @@ def _add_argument(parser: argparse.ArgumentParser, parameter: inspect.Parameter,
         flags = dict.fromkeys([_flag(parameter), f"--{parameter.name}"])
         kind = {"action": argparse.BooleanOptionalAction} if hint is bool else options
         parser.add_argument(*flags, dest=parameter.name, default=argparse.SUPPRESS, help=note, **kind)
-        if required and "nargs" not in options:  # having no default, it may also be given by position
-            parser.add_argument(
-                f"={parameter.name}", nargs="?", help=argparse.SUPPRESS, metavar=parameter.name, **options
-            )
+        if required and "nargs" not in options:
+            name = _name_by_position(parameter)
+            parser.add_argument(name, nargs="?", help=argparse.SUPPRESS, metavar=parameter.name, **options)

@@ -1,6 +1,7 @@
 """Makes one file of each output of a task's shards. The shard that is the last to hand in its part does that.
 
-A shard's part lies hidden beside the output, and the folder that the shards share says who has handed in what.
+A shard writes its part of an output into a hidden folder beside that output. When it ends, it hands the part in: it
+writes a receipt, which lists its parts, into the folder that all the shards share.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 class _Receipt(msgspec.Struct):
     outputs: list[str]
     finished: bool
-    parts: dict[str, tuple[int, int]] = {}  # each output's size in bytes, and checksum; the first receipts have none
+    parts: dict[str, tuple[int, int]] = {}  # each output's size in bytes and checksum; old receipts have none
 
 
 @dataclass(frozen=True)
@@ -44,58 +45,61 @@ class Shard:
         return self.shared / f"handed-in.{index}"
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with (self.shared / "lock").open("a+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def has_finished(self) -> bool:
-        """Otherwise it is about to write to its parts again, and takes back what a failed attempt handed in."""
-        if not (receipt := self._receipt(self.index)).exists():
+        """If it has not, it is about to write its parts again, so this takes back what a failed attempt handed in."""
+        receipt = self._receipt(self.index)
+        if not receipt.exists():
             return False
         if _read_receipt(receipt).finished:
             return True
-        with self._turn():
+        with self._locked():
             receipt.unlink()
         return False
 
     def hand_in(self, outputs: Iterable[SavedOutput], *, finished: bool) -> None:
-        """A shard that fails still hands in the outputs that it has completed."""
+        """Writes this shard's receipt. A shard that fails still hands in the outputs that it has completed."""
         parts = {str(output.name): (output.size_bytes, output.checksum) for output in outputs}
         receipt = _Receipt(list(parts), finished, parts)
         durable.write_json(self._receipt(self.index), FORMAT_VERSION, msgspec.structs.asdict(receipt))
 
     def join_if_last(self) -> None:
-        """May be cut short at any point, and called again."""
-        with self._turn():
-            if not set(os.listdir(self.shared)) >= {self._receipt(index).name for index in range(self.count)}:
+        """This may be cut short at any point, and called again."""
+        with self._locked():
+            paths = [self._receipt(index) for index in range(self.count)]
+            present = set(os.listdir(self.shared))
+            if any(path.name not in present for path in paths):
                 return
-            receipts = [_read_receipt(self._receipt(index)) for index in range(self.count)]
+            receipts = [_read_receipt(path) for path in paths]
             outputs = {name for receipt in receipts for name in receipt.outputs}
             failed = [receipt for receipt in receipts if not receipt.finished]
-            if not (joined := self.shared / "joined").exists():
-                for name in outputs.intersection(*(receipt.outputs for receipt in failed)):
-                    self._join(Path(name), {index: each for index, each in enumerate(receipts) if name in each.outputs})
+            joined_mark = self.shared / "joined"
+            if not joined_mark.exists():
+                for name in outputs:
+                    if all(name in receipt.outputs for receipt in failed):
+                        self._join(Path(name), receipts)
             if not failed:
-                durable.write_json(joined, FORMAT_VERSION, {})
+                durable.write_json(joined_mark, FORMAT_VERSION, {})
                 for name in outputs:
                     shutil.rmtree(self._parts_folder(Path(name)), ignore_errors=True)
 
-    def _join(self, output: Path, receipts: dict[int, _Receipt]) -> None:
+    def _join(self, output: Path, receipts: list[_Receipt]) -> None:
         folder = self._parts_folder(output)
-        for index, receipt in receipts.items():
-            if not _is_whole(folder / str(index), receipt.parts.get(str(output))):
+        writers = [index for index, receipt in enumerate(receipts) if str(output) in receipt.outputs]
+        for index in writers:
+            if not _is_whole(folder / str(index), receipts[index].parts.get(str(output))):
                 raise FreeRideError(
                     f"shard {index}'s part of {output} in {folder} is gone or damaged: submit the task anew"
                 )
-        with (folder / "whole").open("wb") as whole:
-            for index in receipts:
+        draft = folder / "whole"
+        with durable.drafting(output, draft), draft.open("wb") as whole:
+            for index in writers:
                 with (folder / str(index)).open("rb") as part:
                     shutil.copyfileobj(part, whole)
-            whole.flush()
-            os.fsync(whole.fileno())
-        (folder / "whole").replace(output)
-        durable.sync_directory(output.parent)
 
 
 def _read_receipt(path: Path) -> _Receipt:
@@ -106,5 +110,7 @@ def _read_receipt(path: Path) -> _Receipt:
 def _is_whole(part: Path, handed_in: tuple[int, int] | None) -> bool:
     if not part.exists():
         return False
+    if handed_in is None:
+        return True
     size_bytes = part.stat().st_size
-    return handed_in in (None, (size_bytes, checksum_of_start(part, size_bytes)))
+    return handed_in == (size_bytes, checksum_of_start(part, size_bytes))

@@ -24,9 +24,9 @@ def _tree(file: str) -> ast.Module:
 
 
 def exit_leads_to_the_next_line(frame: FrameType) -> bool:
-    """For the frame that lets go of a loop's iterator early.
+    """Says whether a frame that has just left a loop early goes on where the loop's natural end would.
 
-    True after a plain `break`. False after `return`, an exception, or a `break` that skips an `else`.
+    It does after a plain `break`. It does not after `return`, an exception, or a `break` that skips an `else`.
     """
     position = inspect.getframeinfo(frame, context=0).positions
     return position is not None and (position.lineno, position.col_offset) in _plain_exits(frame.f_code.co_filename)
@@ -34,7 +34,7 @@ def exit_leads_to_the_next_line(frame: FrameType) -> bool:
 
 @functools.cache
 def _plain_exits(file: str) -> set[tuple[int, int]]:
-    """Each such `break`, and the `for` itself, where a wrapper such as islice() ends the loop."""
+    """Returns the position of each such `break`, and of each `for`, where a wrapper like islice() can end the loop."""
     exits: list[ast.stmt | ast.expr] = []
     for node in ast.walk(_tree(file)):
         if isinstance(node, _FOR) and not node.orelse:
@@ -52,13 +52,13 @@ def _breaks_of(parent: ast.AST) -> Iterator[ast.Break]:
 
 @functools.cache
 def variable_read_afterwards(file: str, line: int) -> str | None:
-    """One that the `for` loop at this line assigns, and that a later line reads before any assigns it anew."""
+    """Finds a variable that the `for` loop at this line assigns, and that is then read before it is assigned again."""
     for function in ast.walk(_tree(file)):
         if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
             nodes = list(_in_running_order(function))
-            loops = (node for node in nodes if isinstance(node, _FOR))
-            if loop := next((each for each in loops if each.lineno <= line <= (each.iter.end_lineno or 0)), None):
-                return _first_read(loop, nodes)
+            for node in nodes:
+                if isinstance(node, _FOR) and node.lineno <= line <= (node.iter.end_lineno or 0):
+                    return _first_read(node, nodes)
     return None
 
 
@@ -78,8 +78,9 @@ def _first_read(loop: ast.For | ast.AsyncFor, nodes: list[ast.AST]) -> str | Non
 
 
 def _in_running_order(parent: ast.AST) -> Iterator[ast.AST]:
-    """Leaves out the functions inside, and a comprehension's own variables."""
+    """Yields the nodes below `parent`, except for inner functions and a comprehension's own variables."""
     children = list(ast.iter_child_nodes(parent))
+    # A value is computed before its target is assigned, so it is moved to the front.
     if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
         children.sort(key=lambda child: child is not parent.value)
     elif isinstance(parent, _FOR):
@@ -89,5 +90,6 @@ def _in_running_order(parent: ast.AST) -> Iterator[ast.AST]:
         own = {name.id for each in parent.generators for name in ast.walk(each.target) if isinstance(name, ast.Name)}
     for child in children:
         if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            nodes = (child, *_in_running_order(child))
-            yield from (node for node in nodes if not (isinstance(node, ast.Name) and node.id in own))
+            for node in (child, *_in_running_order(child)):
+                if not (isinstance(node, ast.Name) and node.id in own):
+                    yield node

@@ -19,7 +19,7 @@ from freeride.worker.stop_signals import StopSignals
 
 # Beyond this much, lines go to the file before their checkpoint. A resume cuts them off again.
 MOST_PENDING_BYTES = 16 * 2**20
-# Each lock takes a descriptor. An output with none is still checked before every write to its file.
+# Each lock takes a file descriptor. An output with no lock is still checked for changes before every write.
 MOST_LOCKS = 128
 
 
@@ -28,37 +28,36 @@ class Shared:
     """What all of a task's outputs have in common."""
 
     signals: StopSignals
-    are_muted: bool = False  # while a resume goes over what is done
+    are_muted: bool = False  # while a resume runs code again whose lines are written already
     lock_count: int = 0
 
 
 def file_that_holds(saved: SavedOutput) -> str | None:
-    """Where its saved lines are, if anywhere. A draft may have been completed since the checkpoint."""
-    files = filter(None, (saved.draft, saved.path))
-    return next((file for file in files if checksum_of_start(file, saved.size_bytes) == saved.checksum), None)
+    """Finds the file that has the saved lines. A draft may have been renamed to its output since the checkpoint."""
+    for file in (saved.draft, saved.path):
+        if file and checksum_of_start(file, saved.size_bytes) == saved.checksum:
+            return file
+    return None
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-class Output:
-    """What ctx.output() returns. `text` is the same output as a text file, for print() and csv."""
+class OutputFile:
+    """The file behind an output. Its lines wait in memory until a checkpoint commits them."""
 
     def __init__(self, saved: SavedOutput, shared: Shared) -> None:
         self.path = Path(saved.path)
+        self.is_complete = saved.is_complete
         self._name = saved.name
         self._draft = saved.draft
         self._file = Path(saved.draft or saved.path)
         self._shared = shared
-        self._file_bytes, self._file_checksum = saved.size_bytes, saved.checksum
+        self._file_bytes = saved.size_bytes
+        self._file_checksum = saved.checksum
         self._pending = bytearray()
         self._checksum = saved.checksum  # of the file and of what is pending
-        self._is_closed = self._is_complete = saved.is_complete
-        self._ended_the_line = self._is_synced = False
+        self._is_closed = saved.is_complete
+        self._is_synced = False
         self._exception_at_start = sys.exception()
         self._lock: BinaryIO | None = None
-        self.text = TextFile(self)
         if not saved.is_complete:
             self._open()
 
@@ -89,16 +88,7 @@ class Output:
             self._lock = None
             self._shared.lock_count -= 1
 
-    def write(self, item: object) -> None:
-        """Adds a line: text or bytes as they are, anything else as JSON."""
-        if not isinstance(item, str | bytes):
-            item = json.dumps(item, default=_plain)
-        line = item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
-        is_the_end_of_a_print = self._ended_the_line and line == b"\n"
-        self._ended_the_line = not line.endswith(b"\n")
-        self._append(b"" if is_the_end_of_a_print else line + b"\n" * self._ended_the_line)
-
-    def _append(self, data: bytes) -> None:
+    def append(self, data: bytes) -> None:
         if self._shared.are_muted:
             return
         if self._is_closed:
@@ -106,51 +96,40 @@ class Output:
         self._pending += data
         self._checksum = zlib.crc32(data, self._checksum)
         if len(self._pending) > MOST_PENDING_BYTES:
-            self._flush(sync=False)
-
-    def flush(self) -> None:
-        """Does nothing: lines are written with the next checkpoint."""
-
-    def __enter__(self) -> "Output":
-        return self
-
-    def __exit__(self, exception_type: object, *details: object) -> None:
-        if exception_type is None:
-            self.close()
+            self.flush(sync=False)
 
     def close(self) -> None:
-        """Completes the file. The task's end does that too, unless it fails."""
         if self._shared.are_muted or self._shared.signals.is_leaving:
             return
         if sys.exception() in (None, self._exception_at_start):
-            self._complete()
+            self.complete()
         elif not self._is_closed:
-            # As in `finally`: this may be only a part, so it is completed only if the task ends well.
-            self._flush(sync=True)
+            # It is closed while an exception passes, as in `finally`, so it is completed only if the task ends well.
+            self.flush(sync=True)
             self._is_closed = True
 
-    def _complete(self) -> None:
+    def complete(self) -> None:
         with self._shared.signals.held_back():
-            if not self._is_complete:
-                self._flush(sync=True)
+            if not self.is_complete:
+                self.flush(sync=True)
                 if self._draft:
-                    self._file.replace(self.path)
-                    durable.sync_directory(self.path.parent)
-                self._is_closed = self._is_complete = True
+                    durable.publish(self._file, self.path)
+                self._is_closed = self.is_complete = True
                 self._draft = None
                 self._release_the_lock()
 
-    def _as_saved(self) -> SavedOutput:
+    def as_saved(self) -> SavedOutput:
         size_bytes = self._file_bytes + len(self._pending)
-        return SavedOutput(self._name, str(self.path), self._draft, size_bytes, self._checksum, self._is_complete)
+        return SavedOutput(self._name, str(self.path), self._draft, size_bytes, self._checksum, self.is_complete)
 
-    def _flush(self, *, sync: bool, up_to_bytes: int | None = None) -> None:
+    def flush(self, *, sync: bool, up_to_bytes: int | None = None) -> None:
         """Writes what is pending, or so much of it that the file has `up_to_bytes`."""
-        if self._is_complete:
+        if self.is_complete:
             return
         with self._shared.signals.held_back():
             self._require_unchanged()
-            data = self._pending[: None if up_to_bytes is None else max(0, up_to_bytes - self._file_bytes)]
+            size_bytes = len(self._pending) if up_to_bytes is None else max(0, up_to_bytes - self._file_bytes)
+            data = self._pending[:size_bytes]
             if data or (sync and not self._is_synced):
                 try:
                     self._write_to_the_file(data, sync=sync)
@@ -183,17 +162,54 @@ class Output:
             stamp = self._present_stamp()
             if stamp == self._stamp:
                 return
-            if stamp[0] == self._file_bytes and checksum_of_start(self._file, stamp[0]) == self._file_checksum:
+            size_bytes = stamp[0]
+            if size_bytes == self._file_bytes and checksum_of_start(self._file, size_bytes) == self._file_checksum:
                 return
         raise FreeRideError(f"another task or program has changed {self._file} while this one was writing it")
 
-    def _give_up(self, *, can_resume: bool, is_in_a_checkpoint: bool) -> None:
+    def give_up(self, *, can_resume: bool, drafts_to_keep: set[str]) -> None:
+        """The task is ending without finishing. If nothing can resume it, the lines so far are all there will be."""
         with contextlib.suppress(OSError, FreeRideError):
-            if self._draft and not is_in_a_checkpoint:
+            if self._draft and self._draft not in drafts_to_keep:
                 self._file.unlink(missing_ok=True)
             elif not can_resume:
-                self._flush(sync=False)
+                self.flush(sync=False)
         self._release_the_lock()
+
+
+class Output:
+    """What ctx.output() returns. `text` is the same output as a text file, for print() and csv."""
+
+    def __init__(self, file: OutputFile) -> None:
+        self.path = file.path
+        self.text = TextFile(file)
+        self._file = file
+        self._has_added_a_line_end = False
+
+    def write(self, item: object) -> None:
+        """Adds a line: text or bytes as they are, anything else as JSON."""
+        if not isinstance(item, str | bytes):
+            item = json.dumps(item, default=_for_json)
+        line = item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
+        is_the_end_of_a_print = self._has_added_a_line_end and line == b"\n"  # print() writes that separately
+        self._has_added_a_line_end = not line.endswith(b"\n")
+        if self._has_added_a_line_end:
+            line += b"\n"
+        self._file.append(b"" if is_the_end_of_a_print else line)
+
+    def flush(self) -> None:
+        """Does nothing: lines are written with the next checkpoint."""
+
+    def close(self) -> None:
+        """Completes the file. The task's end does that too, unless it fails."""
+        self._file.close()
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, exception_type: object, *details: object) -> None:
+        if exception_type is None:
+            self.close()
 
 
 class TextFile(io.TextIOBase):
@@ -201,18 +217,22 @@ class TextFile(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, output: Output) -> None:
-        self._output = output
+    def __init__(self, file: OutputFile) -> None:
+        self._file = file
 
     def writable(self) -> bool:
         return True
 
     def write(self, text: str) -> int:
-        self._output._append(str.encode(text, errors="surrogateescape"))
+        self._file.append(str.encode(text, errors="surrogateescape"))
         return len(text)
 
     def close(self) -> None:
-        self._output.close()
+        self._file.close()
 
     def __del__(self) -> None:
-        """A file closes itself here, which would complete the output."""
+        """Does nothing. The inherited method would close the file, and so complete the output."""
+
+
+def _for_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

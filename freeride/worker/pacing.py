@@ -11,9 +11,9 @@ from freeride.bus.page import Page
 from freeride.units import format_steps
 
 STEP_WINDOW = 8
-# Lets the task reach the doorbell before its lease ends, so that it needs no signal.
+# This lets a task start to wait for its next lease before the present one ends, so that no signal has to stop it.
 PARK_MARGIN_NS = 150_000
-# A step has hung once it has been granted this long, and this many times as long as any before it.
+# A step counts as hung once it has run for longer than its limit, and for this many times as long as any before it.
 FIRST_STEPS_LIMIT_NS = 600_000_000_000
 STEP_LIMIT_NS = 30_000_000_000
 STEP_LIMIT_FACTOR = 50
@@ -22,7 +22,7 @@ AFTER_AN_OVERRUN_FACTOR = 10
 
 
 class StepPrinter:
-    """Progress on stderr: rewritten in place on a terminal, a line now and then elsewhere."""
+    """Shows progress on stderr. On a terminal it rewrites one line, and elsewhere it adds a line now and then."""
 
     def __init__(self) -> None:
         self._on_terminal = sys.stderr.isatty()
@@ -36,7 +36,7 @@ class StepPrinter:
 
 
 class Pacer:
-    """For a task that has the device to itself."""
+    """Never makes a task wait, which suits one that has the device to itself. Subclasses wait for leases."""
 
     may_run_ahead = True
 
@@ -48,7 +48,7 @@ class Pacer:
         return monotonic_ns()
 
     def running_ns(self) -> int:
-        """An exact one, for work that does not wait for a lease."""
+        """An exact clock, for timing work that does not wait for a lease."""
         return monotonic_ns()
 
     @contextlib.contextmanager
@@ -79,7 +79,9 @@ class _LeasePacer(Pacer):
         self._slot = page.slot(owner)
         self._step_limit_ns = step_limit_ns
         self._leniency: int = AFTER_AN_OVERRUN_FACTOR**overruns
-        self._steps = self._began_ns = self._longest_ns = 0
+        self._steps = 0
+        self._began_ns = 0
+        self._longest_ns = 0
 
     def granted_ns(self) -> int:
         return int(self._slot.granted_ns)
@@ -129,7 +131,7 @@ class _LeasePacer(Pacer):
 class GatedPacer(_LeasePacer):
     """The gate can stop a step anywhere, so any step may start."""
 
-    _ran_ahead_after = -1
+    _ran_ahead_after = -1  # the number of the last lease after which a step was queued behind the gate
 
     def before_step(self) -> None:
         self._await_turn()
@@ -168,5 +170,8 @@ class WholeStepPacer(_LeasePacer):
         if self._steps == 2:
             self._lengths_ns.clear()  # the first step warms up
         self._lengths_ns.append(max(0, self.running_ns() - self._started_ns))
-        long_step_ns = sorted(self._lengths_ns)[-2 if len(self._lengths_ns) > 3 else -1]
-        self._need_ns = long_step_ns * 21 // 20 + PARK_MARGIN_NS
+        lengths_ns = sorted(self._lengths_ns)
+        if len(lengths_ns) > 3:
+            lengths_ns.pop()  # the longest may be an outlier
+        five_percent_ns = lengths_ns[-1] // 20
+        self._need_ns = lengths_ns[-1] + five_percent_ns + PARK_MARGIN_NS

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from freeride.worker.checkpoint_format import Ending, SavedLoop, Snapshot
 from freeride.worker.refilling import Originals
 
-# Counts against the limit on what is kept, so that small snapshots are limited in number too.
+# A snapshot counts as at least this large against the limit on what is kept, which limits their number too.
 LEAST_SNAPSHOT_BYTES = 2**20
 
 
@@ -38,24 +38,31 @@ class Route(NamedTuple):
 
 @dataclass(eq=False)
 class OpenLoop:
+    """A loop that has begun and not yet ended."""
+
     runner: object  # the thread or coroutine that takes its items
-    route: Route | None  # to its start; None if there is none
+    route: Route | None  # to its start; None if a resume cannot get there
     saved: SavedLoop | None  # as a resume found it
     originals: Originals | None = None
     length: int | None = None
-    keeps_its_place: bool = False
-    variable_read_afterwards: str | None = None  # then a resume must take at least its last step
-    done: int = 0
+    keeps_its_place: bool = False  # its iterable is in the state, and has a state_dict()
+    variable_read_afterwards: str | None = None  # if it sets one, a resume must take at least its last step
+    done: int = 0  # items
     items_checksum: int | None = None  # of those that are done; None if they are not checked
-    next_checksum: int | None = None  # with the present item
+    next_checksum: int | None = None  # the same, with the present item
     steps: int = 0  # of the whole task, when the present item began
     snapshot: Snapshot | None = None  # of that moment, if one was taken
-    has_item_out: bool = False
+    has_item_out: bool = False  # the task is in the body of the loop
     has_inner_loops: bool = False
     item_has_inner_loops: bool = False
     inner_route: Route | None = None  # to the end of the present item's last inner loop
 
+    @property
+    def has_had_its_last_item(self) -> bool:
+        return self.done == self.length
+
     def route_through(self, ending: Ending) -> Route | None:
+        """Returns the route to where this loop is now, or None if a resume could not get here."""
         if self.route is None:
             return None
         if ending == "run again":
@@ -80,7 +87,7 @@ class Progress:
         return bool(self.open_loops) and self.open_loops[0].route is not None
 
     def routes(self) -> list[Route]:
-        """All that a later checkpoint may build on."""
+        """Returns every route that a later checkpoint may build on."""
         routes = [self._route]
         for loop in self.open_loops:
             routes += [loop.route, loop.route_through("open"), loop.inner_route]
@@ -95,7 +102,8 @@ class Progress:
             route = outer.inner_route if outer.item_has_inner_loops else outer.route_through("open")
             outer.has_inner_loops = True
         is_run_again = any(loop.saved and loop.saved.ending == "run again" for loop in self.open_loops)
-        loop = OpenLoop(runner, route, self.ahead.popleft() if self.ahead and not is_run_again else None)
+        saved = self.ahead.popleft() if self.ahead and not is_run_again else None
+        loop = OpenLoop(runner, route, saved)
         self.open_loops.append(loop)
         return loop
 
@@ -106,7 +114,7 @@ class Progress:
         loop.items_checksum = loop.next_checksum
         loop.has_item_out = loop.item_has_inner_loops = False
         loop.snapshot = loop.inner_route = None
-        if loop.done == loop.length:
+        if loop.has_had_its_last_item:
             self.note_the_last_step(loop)
 
     def note_the_last_step(self, loop: OpenLoop) -> None:

@@ -20,7 +20,7 @@ _NOT_DATA = (type, types.FunctionType, types.ModuleType)
 
 
 def _is_instance_of(value: object, module: str, name: str) -> bool:
-    """Without importing the module."""
+    """This does not import the module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
@@ -48,7 +48,7 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _walk(holders: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
-    """Each object that is no scalar, once."""
+    """Yields each object that is not a scalar once, with the keys that lead to it."""
     seen: set[int] = set()
     waiting: deque[tuple[KeyPath, Any]] = deque(((name,), holder) for name, holder in holders.items())
     while waiting:
@@ -74,15 +74,21 @@ class Originals:
         return any(reference() is value for reference in self._by_path.values())
 
     def still_in(self, holders: dict[str, Any]) -> list[tuple[KeyPath, Any]]:
-        """Is pickled with the state, which keeps each of these the same object as the one in there."""
+        """Lists the originals that are still in the state, each with its path at the start of the loop.
+
+        The list is pickled together with the state, so after loading it refers to the very objects in that state.
+        """
         paths = {id(reference()): path for path, reference in self._by_path.items() if len(path) > 1}
-        return [(paths[id(value)], value) for _, value in _walk(holders) if id(value) in paths] if paths else []
+        if not paths:
+            return []
+        return [(paths[id(value)], value) for _, value in _walk(holders) if id(value) in paths]
 
     def restore(self, holders: dict[str, Any], states: dict[str, Any], kept: list[tuple[KeyPath, Any]] | None) -> None:
         """`kept` is what still_in() gave. Version 1 did not save it, so objects are matched by where they are."""
-        pairs = _walk(states) if kept is None else kept
-        found = ((saved, self._by_path[path]()) for path, saved in pairs if path in self._by_path)
-        targets = {id(saved): target for saved, target in found if type(target) is type(saved)}
+        targets = {}
+        for path, saved in _walk(states) if kept is None else kept:
+            if path in self._by_path and type(original := self._by_path[path]()) is type(saved):
+                targets[id(saved)] = original
         names = [name for name in holders if name in states]
         containers = [name for name in names if not hasattr(holders[name], "load_state_dict")]
         refill = _Refill(targets | {id(states[name]): holders[name] for name in containers})
@@ -94,18 +100,24 @@ class Originals:
 
 
 class _Refill:
+    """Copies saved objects into their targets, which are the task's own objects. One with no target is taken as new."""
+
     def __init__(self, targets: dict[int, Any]) -> None:
         self._targets = targets  # by the id of the saved object
         self._done: dict[int, tuple[Any, Any]] = {}  # keeps each saved object too, so that its id is not used again
 
     def merged(self, saved: Any, present: Any) -> Any:
-        """What stands for `saved` from now on. A new tensor goes to the device of `present`, which it replaces."""
+        """Returns the object that stands for `saved` from now on.
+
+        `present` is what the task has in its place. It matters only for a new tensor, which goes to its device.
+        """
         if type(saved) in _SCALARS:
             return saved
         if id(saved) not in self._done:
             target = self._targets.get(id(saved), saved)
             self._done[id(saved)] = saved, target  # for an object that contains itself
-            self._done[id(saved)] = saved, self._fill(target, saved, present if target is saved else target)
+            filled = self._fill(target, saved, present if target is saved else target)
+            self._done[id(saved)] = saved, filled
         return self._done[id(saved)][1]
 
     def _fill(self, target: Any, saved: Any, present: Any) -> Any:
@@ -114,11 +126,13 @@ class _Refill:
         if not (children := list(_children(saved))):
             return saved if target is saved else _filled_leaf(target, saved)
         replaced = dict(_children(present))
-        values = {key: self.merged(child, replaced.get(key, replaced.get(0))) for key, child in children}
+        first_replaced = replaced.get(0)  # a list may have grown, and its new items belong where its first one is
+        values = {key: self.merged(child, replaced.get(key, first_replaced)) for key, child in children}
         if target is saved and all(values[key] is child for key, child in children):
             return saved
         if isinstance(saved, tuple):
-            return getattr(saved, "_make", type(saved))(values.values())
+            make = getattr(saved, "_make", type(saved))  # a named tuple has the former
+            return make(values.values())
         if isinstance(saved, list | deque):
             return _filled_leaf(target, list(values.values()))
         mapping = target if isinstance(saved, dict) else vars(target)
@@ -130,7 +144,9 @@ class _Refill:
 def _filled_array(target: Any, saved: Any, present: Any) -> Any:
     is_a_tensor = _is_instance_of(saved, "torch", "Tensor")
     if target is saved or (target.shape, target.dtype) != (saved.shape, saved.dtype):
-        return saved.to(present.device) if is_a_tensor and _is_instance_of(present, "torch", "Tensor") else saved
+        if is_a_tensor and _is_instance_of(present, "torch", "Tensor"):
+            return saved.to(present.device)
+        return saved
     if is_a_tensor:
         if not target.is_sparse and 0 in target.stride():  # its elements share memory, so torch would refuse
             return saved.to(target.device)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import uvloop
 
+from freeride.errors import FreeRideError
 from freeride.worker import targets
 from freeride.worker.checkpoints import CannotResume, Checkpoints
 from freeride.worker.context import Context
@@ -26,19 +27,25 @@ def run_task(
     """With `checkpoint_dir`, it resumes from there, and SIGTERM makes it save and exit."""
     checkpoints = Checkpoints(checkpoint_dir, shard)
     header = checkpoints.header
-    if (shard and shard.has_finished()) or header.finished:  # its agent died before it could note that
+    if (shard and shard.has_finished()) or header.finished:  # the task ended, but its agent died before noting that
         pacer.report(header.steps, header.steps)
         _join(shard, pacer)
         return
     context = Context(device, pacer, checkpoints)
+    controller = context._controller
     if checkpoint_dir is None:
         watching = checkpoints.signals.watching((signal.SIGTERM,), None)
     else:  # under `run --resume`, the terminal's signals reach the task too
-        watching = checkpoints.signals.watching((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), context._on_stop)
+        watching = checkpoints.signals.watching((signal.SIGTERM, signal.SIGINT, signal.SIGHUP), controller.on_stop)
     try:
         with watching:
             _call(target, arguments, context, checkpoints, pacer)
-            context._finish()
+            checkpoints.signals.exit_if_cut_short()
+            if shard and not context._has_read_its_shard:
+                raise FreeRideError(
+                    "the task never read ctx.shard, so every shard did all the work: leave out --shards"
+                )
+            controller.finish()
         _join(shard, pacer)
     except BaseException as error:
         if isinstance(error, CannotResume):
@@ -64,10 +71,11 @@ def _call(target: str, arguments: Sequence[str], context: Context, checkpoints: 
         if leaving.code not in (None, 0):
             raise
     except Exception as error:
-        if context._may_be_the_resumes_fault(error):
+        if context._controller.may_be_the_resumes_fault(error):
             advice = "keep what the steps set for later code in ctx.state()"
             raise CannotResume(f"{type(error).__name__} after a skipped loop ({error}); {advice}") from error
-        if checkpoints.shard and not checkpoints.is_resuming and (completed := checkpoints.completed_outputs()):
+        completed = checkpoints.completed_outputs()
+        if checkpoints.shard and completed and not checkpoints.is_resuming:
             checkpoints.shard.hand_in(completed, finished=False)
             _join(checkpoints.shard, pacer)
         raise

@@ -12,17 +12,18 @@ from freeride.worker.pacing import Pacer
 from freeride.worker.progress import OpenLoop, Progress, Route
 from freeride.worker.refilling import Originals
 
-# Checkpoints take about one part in this many of a task's time. Cheap ones come sooner while it is young.
+# The time between two checkpoints is this many times what one costs, within a least and a most interval.
 SAVE_COST_FACTOR = 200
 SAVE_INTERVAL_NS = (250_000_000, 1_800_000_000_000)
+# Cheap checkpoints come sooner at first: the interval is at most so many times what the task has run so far.
 CHEAP_SAVE_NS = 50_000_000
 YOUTH_FACTOR = 3
-# For the first checkpoint, whose cost is not known yet.
+# This estimates the cost of the first checkpoint, before any has been timed.
 SAVE_NS_PER_BYTE = 2
 # The snapshots that let an inner loop be saved may take this long, and then one part in so many of the task's time.
 INNER_FREE_NS = 500_000_000
 INNER_COST_FACTOR = 20
-# For the states at the ends of loops in a row, all of which a resume needs.
+# A resume needs the state at the end of each loop before its own. Together they may take this much of the disk.
 MOST_KEPT_BYTES = 16 * 2**30
 _DISK_ERRORS = (OSError, RuntimeError)  # torch reports a full disk as the latter
 
@@ -49,11 +50,13 @@ class Saver:
     def is_due(self) -> bool:
         now_ns = self._pacer.granted_ns()
         if self._first_step_ns is None:
-            self._first_step_ns, self._save_at_ns = now_ns, now_ns + SAVE_INTERVAL_NS[0]
+            self._first_step_ns = now_ns
+            self._save_at_ns = now_ns + SAVE_INTERVAL_NS[0]
         return now_ns >= self._save_at_ns
 
     def can_afford_an_inner_snapshot(self) -> bool:
-        return self._inner_cost_ns <= INNER_FREE_NS + (self._pacer.granted_ns() - self._start_ns) // INNER_COST_FACTOR
+        run_ns = self._pacer.granted_ns() - self._start_ns
+        return self._inner_cost_ns <= INNER_FREE_NS + run_ns // INNER_COST_FACTOR
 
     def has_room_after(self, route: Route) -> bool:
         return route.kept_bytes <= min(MOST_KEPT_BYTES, self._checkpoints.free_bytes())
@@ -75,26 +78,37 @@ class Saver:
                 print(f"freeride: a checkpoint failed, and the task goes on: {error}", file=sys.stderr)
 
     def save(self, loop: OpenLoop, *, is_urgent: bool) -> None:
-        """A checkpoint between two of the loop's items. With no folder for one, it only writes the outputs."""
-        start_ns, expected_ns = self._pacer.running_ns(), 0
+        """Writes a checkpoint between two of the loop's items. With no folder for one, it only writes the outputs."""
+        start_ns = self._pacer.running_ns()
+        put_off_cost_ns = None
         with self._writing():
-            if not self.is_active or loop.route is None:
-                if self._checkpoints.directory is None:
-                    self._checkpoints.flush_outputs(self._checkpoints.outputs_now())
-            else:
-                captured = state.capture(self._checkpoints.objects, loop.originals)
-                if not (self._has_sized_its_state or is_urgent):
-                    expected_ns = state.array_bytes(captured["states"]) * SAVE_NS_PER_BYTE
-                self._has_sized_its_state = True
-                if expected_ns < CHEAP_SAVE_NS:
-                    loop.snapshot = self._checkpoints.add_snapshot(captured, state.codec())
-                    self.note(loop.route_through("open"))
-                    self._commit()
-        cost_ns = expected_ns if expected_ns >= CHEAP_SAVE_NS else self._pacer.running_ns() - start_ns
-        now_ns, interval_ns = self._pacer.granted_ns(), SAVE_COST_FACTOR * cost_ns
+            if self._checkpoints.directory is None:
+                self._checkpoints.flush_outputs(self._checkpoints.outputs_now())
+            elif self.is_active and loop.route:
+                put_off_cost_ns = self._save_or_put_off(loop, is_urgent=is_urgent)
+        self._plan_the_next_save(put_off_cost_ns or self._pacer.running_ns() - start_ns)
+
+    def _save_or_put_off(self, loop: OpenLoop, *, is_urgent: bool) -> int | None:
+        """The first checkpoint of a large state is put off, and then its estimated cost is returned."""
+        captured = state.capture(self._checkpoints.objects, loop.originals)
+        is_the_first = not self._has_sized_its_state
+        self._has_sized_its_state = True
+        if is_the_first and not is_urgent:
+            expected_ns = state.array_bytes(captured["states"]) * SAVE_NS_PER_BYTE
+            if expected_ns >= CHEAP_SAVE_NS:
+                return expected_ns
+        loop.snapshot = self._checkpoints.add_snapshot(captured, state.codec())
+        self.note(loop.route_through("open"))
+        self._commit()
+        return None
+
+    def _plan_the_next_save(self, cost_ns: int) -> None:
+        now_ns = self._pacer.granted_ns()
+        interval_ns = SAVE_COST_FACTOR * cost_ns
         if cost_ns < CHEAP_SAVE_NS and self._first_step_ns is not None:
             interval_ns = min(interval_ns, YOUTH_FACTOR * (now_ns - self._first_step_ns))
-        self._save_at_ns = now_ns + min(max(SAVE_INTERVAL_NS[0], interval_ns), SAVE_INTERVAL_NS[1])
+        least_ns, most_ns = SAVE_INTERVAL_NS
+        self._save_at_ns = now_ns + min(max(least_ns, interval_ns), most_ns)
 
     def take_a_snapshot(self, loop: OpenLoop) -> None:
         """Writes the state without a commit. A state that cannot be pickled must not fail a task that needs none."""
@@ -105,7 +119,7 @@ class Saver:
         self._inner_cost_ns += self._pacer.running_ns() - start_ns
 
     def note(self, route: Route | None) -> None:
-        """The task is at the end of this route, whose last snapshot is new. An eviction can still commit it later."""
+        """Notes that the task is at the end of this route, so that an eviction can still commit it later."""
         if route:
             self._uncommitted = route, self._checkpoints.outputs_now()
         if self._checkpoints.needs_a_sweep:
@@ -124,5 +138,7 @@ class Saver:
             self._sweep()
 
     def _sweep(self) -> None:
-        routes = self._progress.routes() + ([self._uncommitted[0]] if self._uncommitted else [])
+        routes = self._progress.routes()
+        if self._uncommitted:
+            routes.append(self._uncommitted[0])
         self._checkpoints.sweep(loop for route in routes for loop in route.loops())

@@ -12,9 +12,8 @@ _CONTAINERS = (dict, list, set)
 
 
 def require_saveable(name: str, holder: object) -> None:
-    if not isinstance(holder, _CONTAINERS) and not (
-        hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
-    ):
+    has_a_state_dict = hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
+    if not isinstance(holder, _CONTAINERS) and not has_a_state_dict:
         raise TypeError(
             f"ctx.state() cannot restore {name}, a {type(holder).__name__}: give a dict, a list, a set, "
             "or an object with state_dict() and load_state_dict()"
@@ -44,13 +43,15 @@ def capture_generators() -> dict[str, Any]:
 
 
 def array_bytes(value: object) -> int:
-    if isinstance(value, dict | list | tuple):
-        return sum(map(array_bytes, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        return sum(map(array_bytes, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(array_bytes, value))
     return int(getattr(value, "nbytes", 0))
 
 
 def codec() -> str:
-    """torch's format can be loaded onto another device."""
+    """A task that uses torch is saved in torch's format, which can be loaded onto another device."""
     return "torch" if "torch" in sys.modules else "pickle"
 
 
@@ -62,7 +63,7 @@ def dump(captured: dict[str, Any], file: BinaryIO, chosen_codec: str) -> None:
 
 
 def load(path: Path, saved_codec: str) -> dict[str, Any]:
-    """The file is the task's own, from its private folder."""
+    """Unpickling is safe here, because the task wrote the file itself, in its private folder."""
     if saved_codec == "torch":
         import torch
 

@@ -20,17 +20,21 @@ class StopSignals:
         self._received: int | None = None
         self._task_handlers: dict[int, Callable[..., object]] = {}
         self._on_stop: Callable[[], None] = self.tell_the_task
-        self._holds = 0
-        self._is_held_back = self._is_in_the_task_handler = False
+        self._holds = 0  # the held_back() blocks that are open
+        self._is_held_back = False
+        self._is_in_the_task_handler = False
 
     @property
     def may_have_cut_the_task_short(self) -> bool:
-        """An asyncio loop hears of a signal at once, through its own pipe, even while we keep it from the task."""
+        """Whether the task may have acted on a stop signal. An asyncio loop hears of one even while we hold it back."""
         return self.is_leaving or self._received in self._task_handlers
 
     @contextlib.contextmanager
     def watching(self, numbers: tuple[int, ...], on_stop: Callable[[], None] | None) -> Iterator[None]:
-        """Stands in front of the task's handlers for these signals. With `on_stop`, it handles SIGTERM itself too."""
+        """Receives these signals before any handler of the task does, by replacing signal.signal() in the block.
+
+        With `on_stop`, it also receives SIGTERM if the task has no handler, and calls `on_stop` for each signal.
+        """
         install, look_up, pid = signal.signal, signal.getsignal, os.getpid()
 
         def install_behind_ours(number: int, handler: Any) -> Any:
@@ -43,6 +47,9 @@ class StopSignals:
                 self._task_handlers[number] = handler
             return earlier
 
+        def look_up_behind_ours(number: int) -> Any:
+            return self._task_handlers.get(number) or look_up(number)
+
         def reset_in_a_child() -> None:
             for number, handler in self._task_handlers.items():
                 install(number, handler)
@@ -53,9 +60,7 @@ class StopSignals:
             self._on_stop = on_stop
             install(signal.SIGTERM, self._handle)
         os.register_at_fork(after_in_child=reset_in_a_child)
-        vars(signal).update(
-            signal=install_behind_ours, getsignal=lambda number: self._task_handlers.get(number) or look_up(number)
-        )
+        vars(signal).update(signal=install_behind_ours, getsignal=look_up_behind_ours)
         try:
             yield
         finally:
@@ -75,7 +80,7 @@ class StopSignals:
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         self._received = number
-        if self._is_in_the_task_handler:  # which has called the handler that it replaced
+        if self._is_in_the_task_handler:  # the task's handler has called the one that it replaced, which is this
             sys.exit(128 + number)
         if self._holds:
             self._is_held_back = True

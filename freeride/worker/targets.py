@@ -49,7 +49,7 @@ def check(target: str, arguments: Sequence[str], *, with_files: bool = True, sha
     except (SyntaxError, ValueError, OSError) as error:
         raise FreeRideError(f"cannot read {file}: {error}") from error
     names = {getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")}
-    if not names & {function, "*"}:
+    if function not in names and "*" not in names:  # `import *` may bring it in
         raise FreeRideError(f"{file} has no function {function!r}: name one that is marked @freeride.task")
     if sharded and not any(getattr(node, "attr", None) == "shard" for node in ast.walk(tree)):
         raise FreeRideError(f"{target} cannot be sharded: {file} never reads ctx.shard, so each would do all the work")
@@ -69,7 +69,8 @@ def load(
         raise FreeRideError(f"{target} is not a task: it must be a function marked @freeride.task")
     bound = bind_arguments(function, target, arguments)
     if target in BUILT_IN and with_files:
-        module.check(**dict(list(bound.arguments.items())[1:]))
+        _context, *options = bound.arguments.items()
+        module.check(**dict(options))
     return function, bound
 
 
