@@ -13,9 +13,11 @@ from freeride.system import durable, task_environment
 from freeride.worker import __main__ as worker
 from freeride.worker import saving
 from freeride.worker.pacing import Pacer
+from freeride.worker.runner import run_task
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["numpy.random", "pytest", __name__])
+# The server can import only what is installed, which leaves out this module.
+_PROCESSES.set_forkserver_preload(["numpy.random", "pytest", worker.__name__])
 _WORKER_FILES = (os.path.dirname(worker.__file__), durable.__file__)
 
 
@@ -34,6 +36,38 @@ class SteppedClock(Pacer):
 
     def before_step(self):
         self.steps += 1
+
+
+class Crash(BaseException):
+    pass
+
+
+class Interrupting(SteppedClock):
+    """Sends SIGTERM in its nth step, or crashes before it."""
+
+    def __init__(self, at_step, how):
+        super().__init__()
+        self._at_step, self._how = at_step, how
+
+    def before_step(self):
+        super().before_step()
+        if self.steps == self._at_step:
+            if self._how == "crash":
+                raise Crash
+            signal.raise_signal(signal.SIGTERM)
+
+
+def attempt_in_this_process(*task, at_step=0, how="evict", backend="cpu"):
+    """For tasks with slow imports, such as torch. Returns whether the task finished, and how many steps it took."""
+    pacer = Interrupting(at_step, how)
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        run_task(task[0], list(map(str, task[1:])), backend, pacer, Path("checkpoint").resolve())
+    except (Crash, SystemExit):
+        return False, pacer.steps
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return True, pacer.steps
 
 
 def _run(words, checkpoint, stop_signal, at_line, traces_the_worker):

@@ -10,7 +10,7 @@ from freeride import FreeRideError
 from freeride.tasks.vision import networks
 from tests.helpers import BACKENDS, run_alone
 
-pytestmark = pytest.mark.lane("untimed")
+pytestmark = [pytest.mark.lane("untimed"), pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.mark.parametrize(

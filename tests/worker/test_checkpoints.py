@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -16,47 +15,10 @@ from freeride import FreeRideError
 from freeride.demo.side_work import rmat_edges
 from freeride.system import durable
 from freeride.tasks.language import records
-from freeride.worker.runner import run_task
-from tests.attempts import SteppedClock
+from tests.attempts import attempt_in_this_process as attempt
 from tests.helpers import BACKENDS, run_alone, write
 
-pytestmark = pytest.mark.lane("untimed")
-
-
-class Crash(BaseException):
-    pass
-
-
-class Interrupting(SteppedClock):
-    """Sends SIGTERM in its nth step, or crashes before it."""
-
-    def __init__(self, at_step, how):
-        super().__init__()
-        self._at_step, self._how = at_step, how
-
-    def before_step(self):
-        super().before_step()
-        if self.steps == self._at_step:
-            if self._how == "crash":
-                raise Crash
-            signal.raise_signal(signal.SIGTERM)
-
-
-@pytest.fixture(autouse=True)
-def keep_the_signal_handler():
-    before = signal.getsignal(signal.SIGTERM)
-    yield
-    signal.signal(signal.SIGTERM, before)
-
-
-def attempt(*task, at_step=0, how="evict", backend="cpu"):
-    """Returns whether it finished, and how many steps it took."""
-    pacer = Interrupting(at_step, how)
-    try:
-        run_task(task[0], list(map(str, task[1:])), backend, pacer, Path("checkpoint").resolve())
-    except (Crash, SystemExit):
-        return False, pacer.steps
-    return True, pacer.steps
+pytestmark = [pytest.mark.lane("untimed"), pytest.mark.usefixtures("one_torch_thread")]
 
 
 def run_interrupted(*task, every, how="evict", backends=("cpu",)):
@@ -126,7 +88,10 @@ def test_every_line_is_written_exactly_once(name, how):
     run_alone(task, "alone.txt")
     steps = run_interrupted(task, "out.txt", every=7 if how == "crash" else 3, how=how)
     assert Path("out.txt").read_text() == Path("alone.txt").read_text()
-    assert steps == 20 if how == "evict" else steps > 20
+    if how == "evict":
+        assert steps == 20
+    else:
+        assert steps > 20
     assert not list(Path().glob(".*partial"))
     assert attempt(task, "out.txt") == (True, 0)
 

@@ -166,7 +166,7 @@ def test_resize_shards_agree_on_names_and_never_take_results_for_inputs(run_shar
     assert capsys.readouterr().out.count("wrote 1 images") == 3
 
 
-def test_classify_writes_one_table_though_a_shard_meets_a_broken_image(run_shard):
+def test_classify_writes_one_table_though_a_shard_meets_a_broken_image(run_shard, one_torch_thread):
     import torch
 
     make_photos("a.png", "b.png", "c.png", "d.png")
@@ -185,3 +185,13 @@ def test_classify_writes_one_table_though_a_shard_meets_a_broken_image(run_shard
     run_shard(0, 2, *task)
     assert (first_column()[0], sorted(first_column()[1:])) == ("file", ["a.png", "b.png", "c.png", "d.png"])
     assert hidden_files() == []
+
+
+def test_shards_must_share_one_watermark(run_shard):
+    make_photos("a.png", "b.png")
+    task = "resize", "photos", "--out=small", "--size=8x8", "--watermark=logo.png"
+    shutil.copy("photos/a.png", "logo.png")
+    run_shard(0, 2, *task)
+    shutil.copy("photos/b.png", "logo.png")
+    with pytest.raises(FreeRideError, match=r"logo\.png has changed since the first shard began"):
+        run_shard(1, 2, *task)

@@ -1,4 +1,4 @@
-"""Refusals that need no work to find."""
+"""Checks a task's arguments before any work is done, and that its input stays the same between attempts."""
 
 import hashlib
 import importlib.util
@@ -40,7 +40,8 @@ def require_output(out: Path, *inputs: Path | None) -> None:
     require(not out.is_dir(), f"{out} is a folder: give --out a file name")
     require(not out.exists() or out.is_file(), f"{out} is not a regular file: give --out a file name")
     for path in inputs:
-        require(not (path and out.exists() and out.samefile(path)), f"{out} is an input: give --out another name")
+        if path and out.exists():
+            require(not out.samefile(path), f"{out} is an input: give --out another name")
     require_writable(out.resolve().parent)
 
 
@@ -50,12 +51,13 @@ def require_writable(folder: Path) -> None:
 
 
 def column_choice(columns: str | None, count: int) -> list[str]:
-    """The words of --columns."""
-    words = [] if columns is None else [word.strip() for word in columns.split(",")]
-    is_sound = len(set(words)) == len(words) == count and all(word.strip("0") for word in words)
-    require(
-        is_sound or columns is None, f"--columns takes {count} different names or numbers from 1, with commas between"
-    )
+    """Returns the words of --columns."""
+    if columns is None:
+        return []
+    words = [word.strip() for word in columns.split(",")]
+    has_a_zero_or_a_gap = any(word.strip("0") == "" for word in words)
+    is_sound = len(set(words)) == len(words) == count and not has_a_zero_or_a_gap
+    require(is_sound, f"--columns takes {count} different names or numbers from 1, with commas between")
     return words
 
 
@@ -64,12 +66,13 @@ class Unchanged:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._sampled: tuple[int, str] | None = None  # all that the first release stored
+        self._sampled: tuple[int, str] | None = None  # the first release stored only the size and a hash of samples
         self._sha256: str | None = None
         if path.is_file():
             with path.open("rb") as file:
                 self._sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-                size_bytes, digest = path.stat().st_size, hashlib.sha256()
+                size_bytes = path.stat().st_size
+                digest = hashlib.sha256()
                 for part in range(_SAMPLES):
                     file.seek(size_bytes * part // _SAMPLES)
                     digest.update(file.read(_SAMPLE_BYTES))

@@ -1,4 +1,4 @@
-"""Results appear whole, or not at all."""
+"""Writes results so that they appear whole, or not at all."""
 
 import contextlib
 import csv
@@ -9,24 +9,23 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from freeride.system import durable
+
+# A cell that starts with one of these characters, unless it is just a negative number.
 _FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)\s*[=+\-@]|[\t\r]")
 
 
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A scratch name beside `path`, which becomes `path` if the block succeeds."""
+    """Yields the name of a draft beside `path`. The draft becomes `path` if the block succeeds."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A later attempt at the same task takes over the draft that a killed one left.
-    mark = os.path.basename(os.path.dirname(os.environ.get("FREERIDE_TASK_DIR", ""))) or secrets.token_hex()
-    draft = path.with_name(f".{hashlib.sha256(os.fsencode(mark + path.name)).hexdigest()[:12]}.partial")
-    try:
+    # The draft is named after the task, so that a later attempt takes over the one that a killed attempt left.
+    task_id = Path(os.environ.get("FREERIDE_TASK_DIR", "")).parent.name or secrets.token_hex()
+    digest = hashlib.sha256(os.fsencode(task_id + path.name)).hexdigest()
+    draft = path.with_name(f".{digest[:12]}.partial")
+    with durable.drafting(path, draft, sync_folder=False):
         yield draft
-        with draft.open("rb") as file:  # or a power cut could leave a finished task with an empty result
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -63,21 +63,23 @@ def pagerank(
     from freeride.tasks.files.graphs import read_graph
 
     edges = read_graph(graph, names=names, columns=columns)
-    vertices, links = edges.vertices, Links.build(edges, undirected=undirected)
+    vertices = edges.vertices
+    links = Links.build(edges, undirected=undirected)
     del edges
     print(f"{len(vertices):,} vertices, {len(links.sources):,} edges")
     tolerance = tolerance or DEFAULT_TOLERANCE
     solver: CpuSolver | GpuSolver
     if ctx.device == "cuda":
         kernels.require_cupy()
-        layout = layout_for_this_gpu(links, double=(double := tolerance < DEFAULT_TOLERANCE))
+        double = tolerance < DEFAULT_TOLERANCE
+        layout = layout_for_this_gpu(links, double=double)
         with ctx.setup():
             solver = GpuSolver(links, layout, damping, double=double)
     else:
         solver = CpuSolver(links, damping)
 
-    # Each iteration shrinks the error by the damping at least, which bounds it both from the start and from the
-    # last change.
+    # Each iteration multiplies the error by the damping or less. That gives both a number of iterations that is
+    # always enough, and a bound on the error from the last change.
     enough = math.ceil(math.log(tolerance / 2, damping)) if damping else 1
     ctx.state(graph=checks.Unchanged(graph), solver=solver)
     for _ in ctx.steps(range(enough if iterations is None else iterations)):

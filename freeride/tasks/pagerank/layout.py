@@ -1,17 +1,20 @@
 """How a graph's links are laid out for pagerank.cu. All of it is built on the host.
 
 A scattered read from global memory is what an iteration pays for, and one from shared memory costs a tenth as much.
-So the sources are cut into windows that fit there. Where a row has a run of links from one window, the run goes to
-the core; the links that are left are scattered.
+So the source vertices are cut into windows that fit in shared memory. A row is the links into one vertex, and a run is
+those of a row that come from one window. The longer runs form the core, which is summed from shared memory. The links
+that are left are scattered, and are read from global memory.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from freeride.tasks.arrays import divide_rounding_up, places_in_groups
 from freeride.tasks.pagerank.links import Links
 
 CHUNK_LINKS = 8
@@ -29,6 +32,7 @@ ROW_COST_LINKS = 8
 
 
 def even_ranges(rising_cost: NDArray[Any], count: int) -> NDArray[Any]:
+    """Returns the bounds of `count` ranges of about equal cost, given the running sum of the cost."""
     return np.asarray(rising_cost.searchsorted(np.linspace(0, rising_cost[-1], count + 1)))
 
 
@@ -48,9 +52,10 @@ class Core:
         starts_run = np.ones(len(windows) + 1, bool)
         np.not_equal(windows[1:], windows[:-1], out=starts_run[1:-1])
         starts_run[links.offsets] = True
-        edges = np.flatnonzero(starts_run).astype(np.int32)
-        starts, lengths = edges[:-1], np.diff(edges)
-        runs_of_row, row_lengths = np.diff(edges.searchsorted(links.offsets)), np.diff(links.offsets)
+        bounds = np.flatnonzero(starts_run).astype(np.int32)
+        starts, lengths = bounds[:-1], np.diff(bounds)
+        runs_of_row = np.diff(bounds.searchsorted(links.offsets))
+        row_lengths = np.diff(links.offsets)
         in_core = (lengths >= SHORTEST_RUN) & np.repeat(row_lengths >= SHORTEST_CORE_ROW, runs_of_row)
         if lengths[in_core].sum() < LEAST_CORE_SHARE * len(windows):
             in_core[:] = False
@@ -60,12 +65,11 @@ class Core:
 
         runs = np.flatnonzero(in_core)
         runs = runs[windows[starts[runs]].argsort(kind="stable")]
-        counts = -(-lengths[runs] // CHUNK_LINKS)
+        counts = divide_rounding_up(lengths[runs], CHUNK_LINKS)
         run_of_chunk = np.repeat(runs, counts)
-        firsts = (
-            starts[run_of_chunk] + (np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)) * CHUNK_LINKS
-        )
-        ends, chunk_windows = edges[run_of_chunk + 1], windows[firsts]
+        firsts = starts[run_of_chunk] + places_in_groups(counts) * CHUNK_LINKS
+        ends = bounds[run_of_chunk + 1]
+        chunk_windows = windows[firsts]
         places = np.empty((len(firsts), CHUNK_LINKS), np.uint16)
         for place in range(CHUNK_LINKS):
             sources = links.sources.take(firsts + place, mode="clip")
@@ -74,10 +78,10 @@ class Core:
         return cls(window, places, rows[run_of_chunk], window_ends), np.repeat(in_core, lengths)
 
     def shares(self, blocks: int, most_chunks: int) -> NDArray[Any]:
-        """For each launch and block: its first chunk, its end, and the window of its first chunk."""
+        """Returns, for each launch and block, its first chunk, its end, and the window of its first chunk."""
         chunks = np.append(np.arange(0, len(self.rows), WARP), len(self.rows))
         cost = chunks + WINDOW_COST_CHUNKS * np.unique(self.window_ends).searchsorted(chunks)
-        launches = -(-int(cost[-1]) // (blocks * most_chunks))
+        launches = math.ceil(cost[-1] / (blocks * most_chunks))
         cuts = chunks[even_ranges(cost, launches * blocks)]
         columns = cuts[:-1], cuts[1:], self.window_ends.searchsorted(cuts[:-1], "right")
         return np.stack(columns, 1).reshape(launches, blocks, 3)
@@ -85,11 +89,11 @@ class Core:
 
 @dataclass(frozen=True)
 class Scattered:
-    """Rows, and the bundles of them that one warp sums at once: its first row, and the log of the lanes for each."""
+    """The rows of the links outside the core. A bundle is the rows that one warp sums at once."""
 
     offsets: NDArray[np.int32]
     sources: NDArray[np.int32]
-    bundles: NDArray[Any]
+    bundles: NDArray[Any]  # for each: its first row, and log2 of the lanes that share one row
 
     @classmethod
     def build(cls, links: Links, in_core: NDArray[np.bool_]) -> "Scattered":
@@ -100,16 +104,15 @@ class Scattered:
         longest = np.maximum.reduceat(np.diff(offsets), groups)
         log_lanes = np.log2(np.maximum(1, longest * (2 / 3) / LINKS_PER_LANE)).round().clip(0, 5).astype(int)
         lanes = 1 << log_lanes
-        in_group = np.arange(lanes.sum()) - np.repeat(lanes.cumsum() - lanes, lanes)
-        firsts = np.repeat(groups, lanes) + in_group * np.repeat(WARP // lanes, lanes)
+        firsts = np.repeat(groups, lanes) + places_in_groups(lanes) * np.repeat(WARP // lanes, lanes)
         bundles = np.column_stack([firsts, np.repeat(log_lanes, lanes)])[firsts < count]
         return cls(offsets, links.sources[kept], np.vstack([bundles, [count, 0]]))
 
     def launches(self, most_links: int) -> list[tuple[int, int]]:
-        """Even ranges of bundles."""
+        """Returns the range of bundles for each launch. The launches cost about the same."""
         firsts = self.bundles[:, 0]
         cost = self.offsets[firsts].astype(np.int64) + ROW_COST_LINKS * firsts
-        return list(itertools.pairwise(np.unique(even_ranges(cost, -(-cost[-1] // most_links))).tolist()))
+        return list(itertools.pairwise(np.unique(even_ranges(cost, math.ceil(cost[-1] / most_links))).tolist()))
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,10 @@ class CpuSolver(_Solver):
 
     def iterate(self) -> None:
         self.iterations += 1
-        self._previous, self._ranks = self._ranks, self._matrix @ self._ranks
-        self._ranks += (1 - self._damping + self._damping * self._previous[self._dangling].sum()) / len(self._ranks)
+        self._previous = self._ranks
+        shared_with_all = 1 - self._damping + self._damping * self._previous[self._dangling].sum()
+        self._ranks = self._matrix @ self._previous
+        self._ranks += shared_with_all / len(self._ranks)
 
     def last_change(self) -> float:
         return float(np.abs(self._ranks - self._previous).sum())
@@ -67,7 +69,7 @@ class CpuSolver(_Solver):
 
 
 def layout_for_this_gpu(links: Links, *, double: bool = False) -> GpuLayout:
-    """Host work: it makes no CUDA context."""
+    """This works on the host alone, and creates no CUDA context."""
     from cupy.cuda import runtime
 
     most_bytes = runtime.deviceGetAttribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, 0) - 1024
@@ -91,11 +93,14 @@ class GpuSolver(_Solver):
         self._sum_core.max_dynamic_shared_size_bytes = self._window_bytes = (core.window + 1) * real.itemsize
         self._sm_count = kernels.multiprocessor_count()
         self._blocks = self._sm_count * blocks_per_sm
-        self._core_shares = list(map(on_gpu, core.shares(self._sm_count, CHUNKS_PER_LAUNCH_AND_SM >> double)))
-        self._launches = scattered.launches(self._sm_count * LINKS_PER_LAUNCH_AND_SM >> double)
+        cost_factor = 2 if double else 1
+        core_shares = core.shares(self._sm_count, CHUNKS_PER_LAUNCH_AND_SM // cost_factor)
+        self._core_shares = [on_gpu(launch) for launch in core_shares]
+        self._launches = scattered.launches(self._sm_count * LINKS_PER_LAUNCH_AND_SM // cost_factor)
 
         self._core = on_gpu(core.window_ends), cupy.asarray(core.places), on_gpu(core.rows)
-        self._bundles, self._links = on_gpu(scattered.bundles), (on_gpu(scattered.offsets), on_gpu(scattered.sources))
+        self._bundles = on_gpu(scattered.bundles)
+        self._links = on_gpu(scattered.offsets), on_gpu(scattered.sources)
         self._core_rows = np.int32(core.rows.max(initial=-1) + 1)
         self._from_core = cupy.zeros(max(1, int(self._core_rows)))
         self._count, self._damping = np.int32(count), np.float64(damping)
@@ -113,7 +118,8 @@ class GpuSolver(_Solver):
 
     def iterate(self) -> None:
         self.iterations += 1
-        (share, next_share), (totals, next_totals, spare_totals) = self._shares, self._totals
+        share, next_share = self._shares
+        totals, next_totals, spare_totals = self._totals
         for block_shares in self._core_shares:
             summing = block_shares, *self._core, self._count, share, self._from_core
             self._sum_core((self._sm_count,), (CORE_THREADS,), summing, shared_mem=self._window_bytes)
@@ -122,7 +128,8 @@ class GpuSolver(_Solver):
             rows = self._bundles, np.int32(first), np.int32(end), *self._links
             finishing = *rows, *state, share, next_share, *self._totals
             self._finish_rows((self._blocks,), (THREADS,), finishing)
-        self._shares, self._totals = [next_share, share], [next_totals, spare_totals, totals]
+        self._shares = [next_share, share]
+        self._totals = [next_totals, spare_totals, totals]
 
     def last_change(self) -> float:
         return float(self._totals[0].get()[1])

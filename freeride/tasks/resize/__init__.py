@@ -3,15 +3,16 @@
 import json
 import os
 import re
-from collections import Counter, deque
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import freeride
 from freeride.tasks import kernels
-from freeride.tasks.files import checks, images, shares
+from freeride.tasks.files import batches, checks, images, shares
 from freeride.tasks.files.output import atomic_path
+from freeride.tasks.resize import naming
 from freeride.tasks.resize.converters import QUALITY, CpuConverter, GpuConverter, Job
 
 if TYPE_CHECKING:
@@ -49,8 +50,9 @@ def resize(
     Example: freeride submit resize photos --out small --size 960x540 --watermark logo.png
     """
     width_height = _parse_size(size)
-    sources = shares.all_images(folder) if ctx.shard[1] > 1 else _find_sources(folder, out)
-    planned = _plan_outputs(sources, folder, out, format, watermark)
+    _, shard_count = ctx.shard
+    sources = shares.all_images(folder) if shard_count > 1 else _find_sources(folder, out)
+    planned = naming.plan_outputs(sources, folder, out, format, watermark)
     destinations = {source: planned[source] for source in sources[shares.of(ctx, len(sources))]}
     stamp = None if watermark is None else _load_watermark(watermark, width_height)
     converter = CpuConverter(width_height, filter)
@@ -60,19 +62,22 @@ def resize(
             converter = GpuConverter(width_height, filter, stamp)
 
     # Threads read and decode ahead of the device, and encode and write behind it.
-    in_flight = max(images.thread_count(), 2 * converter.batch)
-    loader = images.Loader(converter.prepare, ahead=in_flight)
+    in_flight = max(batches.thread_count(), 2 * converter.batch)
+    loader = batches.Loader(converter.prepare, ahead=in_flight)
     saving: deque[Future[None]] = deque()
 
     def finish_saving(most_left: int = 0) -> None:
         while len(saving) > most_left:
-            saving[0].result()  # a failure stays in line, so no checkpoint can pass it
+            saving[0].result()  # a failed save stays in the queue, so that no later checkpoint succeeds
             saving.popleft()
 
-    ctx.state(remaining=(remaining := images.Remaining(loader, list(destinations), converter.batch, finish_saving)))
-    with ThreadPoolExecutor(images.thread_count()) as savers:
+    remaining = batches.Remaining(loader, list(destinations), converter.batch, finish_saving)
+    ctx.state(remaining=remaining, names=naming.SameNames(destinations, remaining))
+    if watermark is not None:
+        shares.keep_unchanged(ctx, "watermark", watermark)
+    with ThreadPoolExecutor(batches.thread_count()) as savers:
         for batch in ctx.steps(remaining):
-            jobs = [Job(source, destinations[path].suffix not in _FORMATS) for path, source in batch]
+            jobs = [Job(source, is_for_jpeg=destinations[path].suffix not in _FORMATS) for path, source in batch]
             for (path, _), result in zip(batch, converter.convert(jobs), strict=True):
                 if isinstance(result, Exception):
                     loader.skip(path, result)
@@ -88,8 +93,8 @@ def _parse_size(size: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*[xX×]\s*(\d{1,9})\s*", size)
     width, height = map(int, match.groups()) if match else (0, 0)
     checks.require(width > 0 and height > 0, f"{size!r} is not a size: give WIDTHxHEIGHT, such as 960x540")
-    within = max(width, height) <= MAX_SIDE and width * height <= images.MAX_PIXELS
-    checks.require(within, f"--size is limited to {MAX_SIDE:,} a side and {images.MAX_PIXELS:,} pixels")
+    is_within_limits = max(width, height) <= MAX_SIDE and width * height <= images.MAX_PIXELS
+    checks.require(is_within_limits, f"--size is limited to {MAX_SIDE:,} a side and {images.MAX_PIXELS:,} pixels")
     return width, height
 
 
@@ -97,34 +102,12 @@ def _find_sources(folder: Path, out: Path) -> list[Path]:
     """With --out inside the folder, a later attempt must not take the first one's results for inputs."""
     if "FREERIDE_TASK_DIR" not in os.environ or not out.resolve().is_relative_to(folder.resolve()):
         return images.require_images(folder)
-    if not (listing := Path(os.environ["FREERIDE_TASK_DIR"], "sources.json")).exists():
+    listing = Path(os.environ["FREERIDE_TASK_DIR"], "sources.json")
+    if not listing.exists():
+        names = [str(path) for path in images.require_images(folder)]
         with atomic_path(listing) as draft:
-            draft.write_text(json.dumps({"format_version": 1, "paths": list(map(str, images.require_images(folder)))}))
-    return list(map(Path, json.loads(listing.read_text())["paths"]))
-
-
-def _plan_outputs(
-    sources: list[Path], folder: Path, out: Path, format: str | None, watermark: Path | None
-) -> dict[Path, Path]:
-    def named(source: Path, stem: str) -> Path:
-        suffix = {"png": ".png", "jpeg": ".jpg", None: source.suffix.lower()}[format]
-        return out / source.parent.relative_to(folder) / f"{stem}{suffix}"
-
-    # a.png and a.jpg become a.png.png and a.jpg.png. Case does not tell names apart on every file system.
-    wanted = Counter(str(named(source, source.stem)).casefold() for source in sources)
-    taken, destinations = set(wanted), {}
-    for source in sources:
-        destination, number = named(source, source.stem), 0
-        while (number or wanted[str(destination).casefold()] > 1) and str(destination).casefold() in taken:
-            number += 1
-            destination = named(source, source.name + (f"-{number}" if number > 1 else ""))
-        taken.add(str(destination).casefold())
-        destinations[source] = destination
-
-    inputs = {path.resolve() for path in (*sources, *([watermark] if watermark else []))}
-    for destination in destinations.values():
-        checks.require(destination.resolve() not in inputs, f"{destination} is an input: give --out another folder")
-    return destinations
+            draft.write_text(json.dumps({"format_version": 1, "paths": names}))
+    return [Path(name) for name in json.loads(listing.read_text())["paths"]]
 
 
 def _load_watermark(path: Path, size: tuple[int, int]) -> "Image":
@@ -143,11 +126,14 @@ def _save(image: "Image | bytes", stamp: "Image | None", destination: Path) -> N
         return
     profile = image.info.get("icc_profile")
     if stamp is not None:
-        profile = profile if image.mode.startswith("RGB") else None
-        mode, image = "RGB" + "A" * image.mode.endswith("A"), image.convert("RGBA")
+        if not image.mode.startswith("RGB"):
+            profile = None  # a grey image becomes a coloured one
+        mode = "RGBA" if image.mode.endswith("A") else "RGB"
+        image = image.convert("RGBA")
         image.alpha_composite(stamp, (image.width - stamp.width, image.height - stamp.height))
         image = image.convert(mode)
     file_format = _FORMATS.get(destination.suffix, "JPEG")
+    if file_format == "JPEG":
+        image = images.without_alpha(image)
     with atomic_path(destination) as draft:
-        image = images.without_alpha(image) if file_format == "JPEG" else image
         image.save(draft, file_format, quality=QUALITY, icc_profile=profile)

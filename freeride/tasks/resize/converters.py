@@ -1,4 +1,4 @@
-"""From a file to its resized picture. `prepare` is host work for any thread, and `convert` is a step."""
+"""Turns a file into its resized picture. `prepare` is host work for any thread, and `convert` is a step."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 QUALITY = 90
 GPU_BATCH = 16
-# Of inputs and outputs that are on the GPU at once.
+# This limits the inputs and outputs that are on the GPU at once.
 MOST_PIXELS_AT_ONCE = 2**27
 # CuPy's own kernels are given no more than this, so that the gate can stop between them.
 _BYTES_PER_LAUNCH = 2**24
@@ -46,7 +46,7 @@ class CpuConverter:
         return image.resize(self._size, Resampling[self._filter_name.upper()])
 
     def convert(self, jobs: list[Job]) -> "list[Image | bytes | Exception]":
-        """Bytes are a finished JPEG, watermark and all."""
+        """A result that is bytes is a finished JPEG, which has its watermark already."""
         return [job.source for job in jobs]  # type: ignore[misc]
 
 
@@ -95,12 +95,16 @@ class GpuConverter(CpuConverter):
         files = [job.source.data for job in jobs if isinstance(job.source, nvjpeg.Jpeg)]
         decoded = self.codec.decode(files) if self.codec else []
         results: list[Any] = []
-        pending, (width, height) = iter(decoded), self._size
+        pending = iter(decoded)
+        width, height = self._size
         for source, is_for_jpeg in jobs:
             if isinstance(source, Decoded):
                 mode, profile = source.image.mode, source.image.info.get("icc_profile")
-                (rows := self._cupy.empty(source.rows.shape, np.uint8)).set(source.rows)
-                rows, source_width = self._padded(rows[..., :3]) if mode == "RGB" else rows, source.image.width
+                source_width = source.image.width
+                rows = self._cupy.empty(source.rows.shape, np.uint8)
+                rows.set(source.rows)
+                if mode == "RGB":
+                    rows = self._padded(rows[..., :3])
             elif not isinstance(source, nvjpeg.Jpeg):
                 results.append(source)
                 continue
@@ -109,7 +113,8 @@ class GpuConverter(CpuConverter):
                 continue
             else:
                 mode, profile = "RGB", source.icc_profile
-                rows, source_width = self._padded(nvjpeg.upright(pixels, source.orientation)), source.size[0]
+                source_width = source.size[0]
+                rows = self._padded(nvjpeg.upright(pixels, source.orientation))
             resized = self._resampler.resize_batch(rows[None], source_width, len(mode))[0]
             if self.codec and is_for_jpeg and mode == "RGB" and width * height <= nvjpeg.MOST_PIXELS:
                 results.append(_encoded(self.codec, self._stamped(self._as_pixels(resized, width)), profile))
@@ -147,7 +152,8 @@ class GpuConverter(CpuConverter):
         from PIL import Image
 
         image = Image.frombytes(mode, self._size, rows.get().tobytes(), "raw", mode, rows.shape[1])
-        image = image.convert(mode.upper()) if mode.endswith("a") else image
+        if mode.endswith("a"):  # premultiplied
+            image = image.convert(mode.upper())
         image.info["icc_profile"] = profile
         return image
 

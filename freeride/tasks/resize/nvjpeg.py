@@ -10,7 +10,7 @@ from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from freeride.tasks.files import images
+from freeride.tasks.files import batches, images
 
 # The codec's kernels cover a whole image, and with more pixels they outlast what the gate should wait for.
 MOST_PIXELS = 2**25
@@ -31,13 +31,14 @@ class Jpeg(NamedTuple):
 
 
 def read_if_plain(path: Path) -> Jpeg | None:
-    """None for all but a whole, baseline, colour JPEG. nvJPEG would take a truncated one in silence."""
+    """Returns None unless the file is a whole, baseline, colour JPEG. nvJPEG does not notice a truncated one."""
     from PIL import JpegImagePlugin
 
     if not path.is_file() or path.stat().st_size > MOST_PIXELS * 3:
         return None
     try:
-        header = JpegImagePlugin.JpegImageFile(io.BytesIO(data := path.read_bytes()))
+        data = path.read_bytes()
+        header = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
         orientation = images.orientation(header)
     except Exception:
         return None  # Pillow names what is wrong with it, if anything is
@@ -52,9 +53,14 @@ def read_if_plain(path: Path) -> Jpeg | None:
 
 
 def upright(pixels: Any, orientation: int) -> Any:
-    """A view of (rows, columns, channels), turned as EXIF says."""
-    pixels = pixels.transpose(1, 0, 2) if orientation > 4 else pixels
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    """Returns a view of an array of (rows, columns, channels), turned as EXIF says."""
+    if orientation > 4:
+        pixels = pixels.transpose(1, 0, 2)
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    return pixels
 
 
 def with_profile(jpeg: bytes, profile: bytes | None) -> bytes:
@@ -73,8 +79,10 @@ class _Planes(ctypes.Structure):
 
 
 class _Encoder:
-    """nvJPEG itself. nvImageCodec would allocate and free GPU memory and pinned memory for each image, which no gate
-    holds, and which stalls the trainer now and then. All of it runs on the default stream.
+    """Calls nvJPEG directly, on the default stream.
+
+    nvImageCodec would allocate and free GPU memory and pinned memory for each image. The gate cannot hold such calls,
+    and they stall the trainer now and then.
     """
 
     def __init__(self, cuda_major: int, quality: int) -> None:
@@ -97,7 +105,8 @@ class _Encoder:
     def encode(self, pixels: Any) -> bytes:
         import cupy
 
-        (height, width, _), planes, size = pixels.shape, _Planes(), c_size_t()
+        height, width, _ = pixels.shape
+        planes, size = _Planes(), c_size_t()
         planes.starts[0], planes.pitches[0] = pixels.data.ptr, pixels.strides[0]
         encoder = self._handle, self._state
         self._call("EncodeImage", *encoder, self._settings, byref(planes), _INTERLEAVED_RGB, width, height, None)
@@ -111,7 +120,8 @@ class _Encoder:
 
 class Codec:
     def __init__(self, library: Any, encoder: _Encoder) -> None:
-        engines, threads = library.Backend(library.BackendKind.HW_GPU_ONLY), max(1, images.thread_count() - 1)
+        engines = library.Backend(library.BackendKind.HW_GPU_ONLY)
+        threads = max(1, batches.thread_count() - 1)
         self._decoder = library.Decoder(-1, min(_THREADS, threads), [engines], ":fancy_upsampling=1")
         self._decoding = library.DecodeParams(apply_exif_orientation=False)
         self.encode = encoder.encode
@@ -124,7 +134,7 @@ class Codec:
         try:
             from nvidia import nvimgcodec
 
-            # Else its buffers are unmapped and mapped again at each batch, which no gate holds.
+            # Otherwise its buffers are unmapped and mapped again at each batch, and the gate cannot hold that.
             runtime = cupy.cuda.runtime
             pool = runtime.deviceGetDefaultMemPool(runtime.getDevice())
             runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
@@ -136,7 +146,7 @@ class Codec:
         return codec
 
     def decode(self, files: list[bytes]) -> list[Any]:
-        """CuPy arrays of (rows, columns, 3), and None for each that fails."""
+        """Returns a CuPy array of (rows, columns, 3) for each file, or None for one that fails."""
         import cupy
 
         decoded = self._decoder.decode(files, params=self._decoding) if files else []

@@ -1,6 +1,7 @@
 """Antialiased resizing, by resize.cu. Pillow is its reference."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,10 @@ FILTERS: dict[str, tuple[int, Callable[[NDArray[Any]], NDArray[Any]]]] = {
 
 
 def taps(source: int, target: int, filter_name: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """For each output position, its first input and their count; and the weights, a row for each tap."""
+    """A tap is one of the inputs that an output position sums.
+
+    Returns each position's first tap and number of taps, and the weights, with a row for each tap.
+    """
     radius, curve = FILTERS[filter_name]
     stretch = max(1.0, source / target)  # widening the filter is what antialiases
     centres = (np.arange(target) + 0.5) * (source / target)
@@ -47,7 +51,7 @@ def taps(source: int, target: int, filter_name: str) -> tuple[NDArray[np.int32],
 
 
 def pitch_of(width: int, channels: int) -> int:
-    return -(-width * channels // ROW_MULTIPLE) * ROW_MULTIPLE
+    return math.ceil(width * channels / ROW_MULTIPLE) * ROW_MULTIPLE
 
 
 class GpuResampler:
@@ -70,23 +74,27 @@ class GpuResampler:
         """`batch` is a CuPy array of (images, rows, padded row bytes), and so is the result."""
         # Shrinking the columns first is faster, but only rounds like Pillow's order if nothing overshoots and
         # no alpha is divided out afterwards.
-        if self._filter_name == "bilinear" and channels % 2 and batch.shape[1] > self._size[1]:
+        has_alpha = channels in (2, 4)
+        if self._filter_name == "bilinear" and not has_alpha and batch.shape[1] > self._size[1]:
             return self._along_rows(self._down_columns(batch, channels), width, channels)
         return self._down_columns(self._along_rows(batch, width, channels), channels)
 
     def _down_columns(self, batch: Any, channels: int) -> Any:
-        (count, source_height, pitch), height = batch.shape, self._size[1]
+        count, source_height, pitch = batch.shape
+        height = self._size[1]
         spans, weights = self._taps(source_height, height)
         target = self._cupy.empty((count, height, pitch), np.uint8)
-        kernel, vectors = self._module(channels).get_function("down_columns"), pitch // ROW_MULTIPLE
+        kernel = self._module(channels).get_function("down_columns")
+        vectors = pitch // ROW_MULTIPLE
         row_cost = max(pitch, THREADS * ROW_MULTIPLE) * (len(weights) + 2)
         for first, end in self._slices(count * height, COLUMN_TAPS_PER_LAUNCH_AND_SM / row_cost):
             numbers = map(np.int32, (vectors, source_height, height, first))
-            kernel((-(-vectors // THREADS), end - first), (THREADS,), (batch, target, *numbers, spans, weights))
+            kernel((math.ceil(vectors / THREADS), end - first), (THREADS,), (batch, target, *numbers, spans, weights))
         return target
 
     def _along_rows(self, batch: Any, source_width: int, channels: int) -> Any:
-        (count, height, source_pitch), width = batch.shape, self._size[0]
+        count, height, source_pitch = batch.shape
+        width = self._size[0]
         spans, weights = self._taps(source_width, width)
         target = self._cupy.empty((count, height, pitch_of(width, channels)), np.uint8)
         kernel = self._module(channels).get_function("along_rows")
@@ -95,7 +103,7 @@ class GpuResampler:
         row_cost = max(width, THREADS) * channels * (len(weights) + 2) * scatter
         for first, end in self._slices(count * height, ROW_TAPS_PER_LAUNCH_AND_SM / row_cost):
             numbers = map(np.int32, (source_pitch, target.shape[2], width, first, end))
-            grid = -(-width // THREADS), -(-(end - first) // ROWS_PER_THREAD)
+            grid = math.ceil(width / THREADS), math.ceil((end - first) / ROWS_PER_THREAD)
             kernel(grid, (THREADS,), (batch, target, *numbers, spans, weights))
         return target
 

@@ -69,7 +69,8 @@ def sgd(
 
     data = read_ratings(ratings, names=names, columns=columns)
     print(f"{len(data.values):,} ratings of {len(data.item_ids):,} items by {len(data.user_ids):,} users")
-    model, runs = Model.start(data, rank, seed), Runs.build(data, seed)
+    model = Model.start(data, rank, seed)
+    runs = Runs.build(data, seed)
     print(f"mean rating {model.mean:.6g}")
     held_out = None if test is None else read_held_out(test, columns, data)
     trainer: CpuTrainer | GpuTrainer
@@ -96,5 +97,5 @@ def sgd(
 
 
 def _as_array(ids: "Ids") -> NDArray[Any]:
-    """Integers if every id is one, else strings."""
+    """Returns integers if every id is one, and else strings. The codes of names are negative, so they come first."""
     return ids.codes if ids.codes[0] >= 0 else np.array(ids.texts())

@@ -28,6 +28,7 @@ def read_held_out(path: Path, columns: str | None, training: Ratings) -> Ratings
 
 
 def _places(ids: Ids, known: Ids) -> NDArray[np.int32]:
+    """Finds each id among the known ones: as it is written if possible, and else as the integer that it may be."""
     known_texts = known.texts()
     places = {_as_integer(text): index for index, text in enumerate(known_texts)}
     places.update((text, index) for index, text in enumerate(known_texts))

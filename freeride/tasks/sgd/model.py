@@ -1,5 +1,6 @@
 """Biased matrix factorisation. It is trained on standardised ratings, so one learning rate suits any scale."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,11 +31,14 @@ class Model:
     def start(cls, data: "Ratings", rank: int, seed: int) -> "Model":
         random = np.random.default_rng(seed)
         counts = len(data.user_ids), len(data.item_ids)
-        users, items = (np.zeros((count, -(-rank // ROW_MULTIPLE) * ROW_MULTIPLE), np.float32) for count in counts)
+        padded_rank = math.ceil(rank / ROW_MULTIPLE) * ROW_MULTIPLE
+        users, items = (np.zeros((count, padded_rank), np.float32) for count in counts)
         for factors in (users, items):
             factors[:, :rank] = random.standard_normal((len(factors), rank), np.float32) * START_DEVIATION
-        mean, deviation = float(data.values.mean(dtype=float)), float(data.values.std(dtype=float)) or 1.0
-        return cls(rank, mean, deviation, users, items, *(np.zeros(count, np.float32) for count in counts))
+        user_bias, item_bias = (np.zeros(count, np.float32) for count in counts)
+        mean = float(data.values.mean(dtype=float))
+        deviation = float(data.values.std(dtype=float)) or 1.0
+        return cls(rank, mean, deviation, users, items, user_bias, item_bias)
 
     @property
     def arrays(self) -> tuple[Floats, Floats, Floats, Floats]:

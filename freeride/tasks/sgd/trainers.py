@@ -1,5 +1,6 @@
 """The descent itself, in NumPy and in sgd.cu. Where two runs touch one row at once, the last write stands."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,13 +29,12 @@ def _standardised(model: Model, runs: Runs) -> np.ndarray:
 
 
 def _with_readers_marked(items: np.ndarray, at_once: int) -> np.ndarray:
-    """Of the runs that write a popular item at once only one counts, and the rest queue up for its cache line.
+    """Marks the ratings that will read their item without updating it, by inverting the bits of the item's index.
 
-    So all but a few of them only read it, and for those the item is complemented.
+    When many runs write a popular item at once, only one write counts, and the rest queue up for its cache line.
     """
-    share_writing = (MOST_WRITERS_OF_AN_ITEM * len(items) / at_once / np.maximum(1, np.bincount(items))).astype(
-        np.float32
-    )
+    rating_counts = np.maximum(1, np.bincount(items))
+    share_writing = (MOST_WRITERS_OF_AN_ITEM * len(items) / at_once / rating_counts).astype(np.float32)
     reads_only = np.random.default_rng(0).random(len(items), np.float32) >= share_writing[items]
     return np.where(reads_only, ~items, items)
 
@@ -49,10 +49,11 @@ class CpuTrainer:
         user_factors, item_factors, user_bias, item_bias = self._model.arrays
         table = self._runs.table[start : start + self.runs_per_step]
         users, firsts, counts, _ = table[np.argsort(-table[:, 2], kind="stable")].T
-        own, own_bias, keep = user_factors[users], user_bias[users], np.float32(1 - rate * self._penalty)
+        own, own_bias = user_factors[users], user_bias[users]
+        keep = np.float32(1 - rate * self._penalty)
         with np.errstate(over="ignore", invalid="ignore"):  # divergence is reported at the end
             for position in range(counts[0]):
-                live = np.count_nonzero(counts > position)
+                live = np.count_nonzero(counts > position)  # the longest runs come first, and these have not ended
                 at = firsts[:live] + position
                 items, user = self._runs.items[at], own[:live]
                 item, other_bias = item_factors[items], item_bias[items]
@@ -76,14 +77,14 @@ class GpuTrainer:
         import cupy
 
         row_floats = model.user_factors.shape[1]
-        row = row_floats // 4
-        lanes = min(32, 1 << (row - 1).bit_length())
-        module = kernels.compile_module(__package__, "sgd.cu", ROW=row, LANES=lanes, PARTS=-(-row // lanes))
+        row = row_floats // 4  # the kernel reads four floats at a time
+        lanes = min(32, 2 ** math.ceil(math.log2(row)))
+        module = kernels.compile_module(__package__, "sgd.cu", ROW=row, LANES=lanes, PARTS=math.ceil(row / lanes))
         self._kernel = module.get_function("train")
         sm_count = kernels.multiprocessor_count()
         most_runs = sm_count * BYTES_PER_LAUNCH_AND_SM // (RUN_LENGTH * 2 * (4 * row_floats + 32))
         self._groups = min(runs.most_at_once, sm_count * THREADS_PER_SM // lanes, most_runs)
-        self._blocks = -(-self._groups * lanes // THREADS)
+        self._blocks = math.ceil(self._groups * lanes / THREADS)
         self.runs_per_launch = self._groups * min(MOST_RUNS_IN_A_ROW, most_runs // self._groups)
         self.runs_per_step = self.runs_per_launch * LAUNCHES_PER_STEP
         self._model, self._penalty = model, np.float32(penalty)
@@ -119,12 +120,15 @@ class Training:
         self._epoch = self._start = 0
 
     def __length_hint__(self) -> int:
-        return self._epochs * -(-self._run_count // self._trainer.runs_per_step)
+        return self._epochs * math.ceil(self._run_count / self._trainer.runs_per_step)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         while self._epoch < self._epochs:
-            step, end = (self._epoch, self._start), self._start + self._trainer.runs_per_step
-            self._epoch, self._start = (self._epoch, end) if end < self._run_count else (self._epoch + 1, 0)
+            step = self._epoch, self._start
+            self._start += self._trainer.runs_per_step
+            if self._start >= self._run_count:
+                self._epoch += 1
+                self._start = 0
             yield step
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 import freeride
-from freeride.tasks.files import checks, images, shares
+from freeride.tasks.files import batches, checks, images, shares
 from freeride.tasks.files.output import spreadsheet_text
 from freeride.tasks.vision import inputs
 
@@ -42,13 +42,16 @@ def image_classify(
     from freeride.tasks.vision.weights import Classifier
 
     index, count = ctx.shard
-    paths = (shares.all_images if count > 1 else images.require_images)(data) if data else []
+    paths = []
+    if data is not None:
+        paths = shares.all_images(data) if count > 1 else images.require_images(data)
     paths = paths[shares.of(ctx, len(paths))]
     if weights is None:
         classifier = Classifier(model, [], 224, networks.build(model, inputs.SYNTHETIC_CLASSES))
     else:
         classifier = Classifier.load(weights, model)
-    network, size = classifier.network.eval().requires_grad_(False), size or classifier.size
+    network = classifier.network.eval().requires_grad_(False)
+    size = size or classifier.size
     with ctx.setup():
         network.to(ctx.device)
         normalise = inputs.Normaliser(ctx.device)
@@ -57,24 +60,28 @@ def image_classify(
     def scores(pixels: torch.Tensor) -> torch.Tensor:
         return torch.cat([network(piece) for piece in pixels.split(rows)])
 
-    if data is None or out is None:
+    if data is None or weights is None or out is None:
         ctx.state()
         pixels = torch.randn(batch, 3, size, size, device=ctx.device)
-        for _ in ctx.steps(batches := range(steps)[shares.of(ctx, steps)]):
+        own_steps = range(steps)[shares.of(ctx, steps)]
+        for _ in ctx.steps(own_steps):
             scores(pixels)
-        print(f"classified {len(batches) * batch:,} synthetic images")
+        print(f"classified {len(own_steps) * batch:,} synthetic images")
         return
 
     loader = inputs.crop_loader(size, batch)
-    ctx.state(remaining=(remaining := images.Remaining(loader, paths, batch)))
-    table = csv.writer(output := ctx.output(out, whole=True), lineterminator="\n")
+    remaining = batches.Remaining(loader, paths, batch)
+    ctx.state(remaining=remaining)
+    shares.keep_unchanged(ctx, "weights", weights)
+    output = ctx.output(out, whole=True)
+    table = csv.writer(output, lineterminator="\n")
     if index == 0:
         table.writerow(["file", "class", "probability"])
     for loaded in ctx.steps(remaining):
         probabilities, numbers = scores(normalise(loaded)).softmax(1).max(1)
-        names = (spreadsheet_text(str(file.relative_to(data))) for file, _ in loaded)
-        classes = (spreadsheet_text(classifier.classes[number]) for number in numbers.tolist())
-        table.writerows(zip(names, classes, (f"{value:.4f}" for value in probabilities.tolist()), strict=True))
+        for (file, _), number, probability in zip(loaded, numbers.tolist(), probabilities.tolist(), strict=True):
+            name = spreadsheet_text(str(file.relative_to(data)))
+            table.writerow([name, spreadsheet_text(classifier.classes[number]), f"{probability:.4f}"])
     output.close()
     print(f"classified {len(paths) - len(loader.broken):,} images into {out}")
     loader.refuse_if_any_broke()

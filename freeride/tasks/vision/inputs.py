@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from freeride.tasks.files import checks, images
+from freeride.tasks.files import batches, checks, images
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +20,7 @@ CHANNEL_MEANS, CHANNEL_DEVIATIONS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def rows_at_once(model: str, batch: int) -> int:
-    """VGG's kernels on a whole batch run for over 2 ms. It has no batch normalisation, so pieces give the same."""
+    """VGG's kernels run for over 2 ms on a whole batch. It has no batch normalisation, so a batch can be split."""
     return min(batch, VGG_ROWS) if model == "vgg19" else batch
 
 
@@ -36,7 +36,7 @@ def check(data: Path | None, out: Path | None, weights: Path | None, batch: int,
     checks.require_modules("tasks", "torch", "PIL")
 
 
-def crop_loader(size: int, batch: int) -> images.Loader[NDArray[Any]]:
+def crop_loader(size: int, batch: int) -> batches.Loader[NDArray[Any]]:
     """Gives the centre of each image as a square of RGB bytes."""
     from PIL import Image
 
@@ -46,7 +46,7 @@ def crop_loader(size: int, batch: int) -> images.Loader[NDArray[Any]]:
         left, top = (image.width - side) / 2, (image.height - side) / 2
         return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side)))
 
-    return images.Loader(prepare, ahead=2 * batch)
+    return batches.Loader(prepare, ahead=2 * batch)
 
 
 class Normaliser:

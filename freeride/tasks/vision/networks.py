@@ -38,7 +38,7 @@ class _Residual(nn.Module):
         return path
 
 
-def _resnet(depths: tuple[int, ...], bottleneck: bool, classes: int) -> nn.Module:
+def _resnet(depths: tuple[int, ...], classes: int, *, bottleneck: bool) -> nn.Module:
     parts: dict[str, nn.Module] = {
         "conv1": _convolution(3, 64, 7, 2),
         "bn1": nn.BatchNorm2d(64),
@@ -47,9 +47,10 @@ def _resnet(depths: tuple[int, ...], bottleneck: bool, classes: int) -> nn.Modul
     }
     channels = 64
     for level, depth in enumerate(depths):
-        width, blocks = 64 << level, []
+        width = 64 * 2**level
+        blocks = []
         for index in range(depth):
-            stride = 2 if level and not index else 1
+            stride = 2 if level > 0 and index == 0 else 1
             shapes = [(width, 3, stride), (width, 3, 1)]
             if bottleneck:
                 shapes = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
@@ -80,8 +81,10 @@ def _vgg19(classes: int) -> nn.Module:
 def build(name: str, classes: int) -> nn.Module:
     if name == "vgg19":
         network = _vgg19(classes)
+    elif name == "resnet50":
+        network = _resnet((3, 4, 6, 3), classes, bottleneck=True)
     else:
-        network = _resnet((3, 4, 6, 3) if name == "resnet50" else (2, 2, 2, 2), name == "resnet50", classes)
+        network = _resnet((2, 2, 2, 2), classes, bottleneck=False)
     for module in network.modules():
         if isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
