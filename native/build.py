@@ -16,10 +16,10 @@ REQUIRED = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-foptimize-sibling-calls", "-fv
 # -Bsymbolic: the gate hands out its own wrappers, whoever else exports the driver's names.
 SHARED = ["-shared", "-fPIC", "-Wl,-Bsymbolic"]
 TARGETS = {
-    "libfreeride.so": (["page/*.c"], SHARED),
+    "libfreeride.so": (["page/*.c", "mps/*.c"], SHARED),
     "libfreeride_gate.so": (["page/*.c", "driver/*.c", "gate/*.c"], [*SHARED, "-ldl"]),
     "libfreeride_guard.so": (["page/*.c", "driver/*.c", "guard/*.c"], [*SHARED, "-ldl"]),
-    "freeride-supervisor": (["page/*.c", "supervisor/*.c"], []),
+    "freeride-supervisor": (["page/*.c", "mps/*.c", "supervisor/*.c"], []),
 }
 
 

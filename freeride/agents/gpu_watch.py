@@ -11,6 +11,7 @@ from freeride.agents.options import Options
 from freeride.agents.policy.memory import GpuSample, TrainerMemory, headroom_bytes
 from freeride.agents.policy.model import Trainer
 from freeride.agents.process import TaskProcess
+from freeride.agents.sharing import Sharing
 from freeride.store.records import Memory
 from freeride.system import devices
 
@@ -27,10 +28,11 @@ class Reading:
 
 
 class GpuWatch:
-    def __init__(self, agent: DeviceAgent, options: Options) -> None:
+    def __init__(self, agent: DeviceAgent, options: Options, sharing: Sharing) -> None:
         self.trainer_memory = TrainerMemory()
         self._agent = agent
         self._options = options
+        self._sharing = sharing
         self._ancestors: dict[int, set[int]] = {}
         self._first_bubble = self._first_iteration = self._memory_requests = 0
         self._mode_obstacle = self._find_mode_obstacle()
@@ -58,9 +60,7 @@ class GpuWatch:
         gpu = self._agent.id
         if devices.gpu_has_mig(gpu):
             return f"{gpu} is split by MIG, and FreeRide lends only whole GPUs"
-        if devices.gpu_is_exclusive(gpu) and not self._options.use_mps:
-            return f"{gpu} is in exclusive-process mode, where a task would lock the trainer out; try --sharing mps"
-        return None
+        return self._sharing.obstacle(gpu)
 
     def forget_the_trainer(self) -> None:
         fields = self._agent.page.fields

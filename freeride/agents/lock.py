@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from freeride.bus import switch
 from freeride.errors import FreeRideError
 from freeride.store import mounts
 from freeride.store.queue import Store
@@ -49,6 +50,7 @@ def occupy(paths: Paths) -> Iterator[AgentLock]:
         paths.make_home()
         Store(paths.state).create()
         lock = _lock(paths)
+        switch.copy_to_live(paths)
     except OSError as error:
         raise FreeRideError(f"cannot use {error.filename}: {error.strerror}; set FREERIDE_DIR") from error
     with lock:

@@ -1,14 +1,15 @@
-"""A CUDA client that finds out what MPS does to it. It runs as a script, with the standard library alone.
+"""A CUDA client that finds out what MPS does to it.
 
 It prints whether it is a client and whether it is held to LIMIT_BYTES. Given a line, it then keeps the GPU full for a
 moment, and prints how many kernels it got through.
 """
 
-import ctypes
 import signal
 import sys
 import time
 from ctypes import byref, c_int, c_size_t, c_void_p
+
+from freeride.system import cuda
 
 LIMIT_BYTES = 2**30
 START_TIMEOUT_S = 30
@@ -35,7 +36,7 @@ again:
 
 def main() -> None:
     signal.alarm(START_TIMEOUT_S)  # a client hangs while the daemon serves another user
-    driver, handle, kernel, enabled = ctypes.CDLL("libcuda.so.1"), c_void_p(), c_void_p(), c_int(1)
+    driver, handle, kernel, enabled = cuda.driver(), c_void_p(), c_void_p(), c_int(1)
     if driver.cuInit(0) or driver.cuDevicePrimaryCtxRetain(byref(handle), 0) or driver.cuCtxSetCurrent(handle):
         return
     signal.alarm(0)

@@ -40,7 +40,7 @@ class Node:
         self.host = host_memory.Gauge()
         self.agents = {device: DeviceAgent(paths, device, options.max_slowdown) for device in device_ids}
         gpus = [device for device in device_ids if devices.core_of(device) is None]
-        self.watches = {gpu: GpuWatch(self.agents[gpu], options) for gpu in gpus}
+        self.watches = {gpu: GpuWatch(self.agents[gpu], options, sharing) for gpu in gpus}
         totals = {gpu: watch.total_bytes for gpu, watch in self.watches.items()}
         self.scheduler = scheduler.Scheduler(
             [Device(each, totals.get(each)) for each in device_ids], options.max_slowdown
@@ -49,6 +49,7 @@ class Node:
         self.host_room_bytes = 0
         self._group = group
         self._processes: dict[str, TaskProcess] = {}
+        self._claims: dict[str, Claim] = {}
         self._changed = asyncio.Event()
         self._warned: set[str] = set()
 
@@ -118,7 +119,7 @@ class Node:
         host_room_bytes -= headroom_bytes(Memory.HOST, host.total_bytes) + self._host_reserve_bytes
         self.host_room_bytes = host_room_bytes
         views = {device: self._view(agent) for device, agent in self.agents.items()}
-        self.handle(scheduler.Observed(monotonic_ns(), host_room_bytes, views, usages, switch.read(self.paths)))
+        self.handle(scheduler.Observed(monotonic_ns(), host_room_bytes, views, usages, switch.read_live(self.paths)))
 
     def _view(self, agent: DeviceAgent) -> DeviceView:
         earlier, watch = agent.trainer, self.watches.get(agent.id)
@@ -149,6 +150,8 @@ class Node:
                     self._group.create_task(self._run(task))
                 case scheduler.End(haste=haste):
                     self._processes[task.id].end(haste)
+                case scheduler.Finish(record=record):
+                    self._group.create_task(self._finish(task, self._claims.pop(task.id), record))
                 case scheduler.Abandon(reason=reason):
                     self._group.create_task(self._abandon(task, reason))
         paused = self.scheduler.switch is not switch.Switch.ON
@@ -172,9 +175,12 @@ class Node:
         if isinstance(claim, Record):
             self._vacate(task, claim)
             return
+        self._claims[task.id] = claim
         self.handle(scheduler.Begun(claim.record))
         log.info("task %s starts on %s", task.id, claim.record.device)
-        record = await self._outcome(task, claim)
+        self.handle(await self._until_exit(task, claim))
+
+    async def _finish(self, task: Task, claim: Claim, record: Record) -> None:
         log.info("task %s: %s%s", task.id, record.state, f" ({record.reason!r})" if record.reason else "")
         is_stored = await self._try_to_finish(claim, record)
         self._vacate(task, record)
@@ -193,7 +199,7 @@ class Node:
         except (OSError, FreeRideError) as error:
             return dataclasses.replace(task.record, reason=f"cannot store its start: {error}")
 
-    async def _outcome(self, task: Task, claim: Claim) -> Record:
+    async def _until_exit(self, task: Task, claim: Claim) -> scheduler.Exited:
         process = self._processes[task.id]
         saving = asyncio.create_task(self._keep_saving(task, claim))
         try:
@@ -203,8 +209,7 @@ class Node:
         finally:
             saving.cancel()
         self._stop_if_cut_off()  # a task that could not find its page has not failed
-        run_limits.observe(task, process.usage())
-        return run_limits.outcome(task, exit_code, failure)
+        return scheduler.Exited(task.id, process.usage(), exit_code, failure)
 
     async def _keep_saving(self, task: Task, claim: Claim) -> None:
         while True:
@@ -217,7 +222,7 @@ class Node:
             await self.store_worker.do(self.store_worker.finish, claim, record)
         except OSError as error:
             self._warn_once("cannot write to the queue, and will keep trying", error)
-            return not claim.directory.exists()
+            return not await self.store_worker.do(claim.directory.exists)
         return True
 
     def _vacate(self, task: Task, record: Record) -> None:

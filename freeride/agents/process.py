@@ -101,7 +101,9 @@ class TaskProcess:
 
     async def run(self, claim: Claim) -> tuple[int | None, str | None]:
         """Returns the exit code and the failure, once every process of the task is gone."""
-        supervisor = await self._spawn(claim, await asyncio.to_thread(self._environment, claim))
+        environment = await asyncio.to_thread(self._environment, claim)
+        log_segments = await asyncio.to_thread(logs.segments, claim.directory)
+        supervisor = await self._spawn(claim, environment, log_segments[-1])
         assert supervisor.stdin and supervisor.stdout
         self._supervisor = supervisor
         self._device.add_task(self._owner, claim.record.gated, self._task.priority)
@@ -125,20 +127,24 @@ class TaskProcess:
         if self._haste is Haste.GRACE and not requests.is_closing():
             # A function's loader workers must live until it has saved its state.
             requests.write(b"t" if self._task.record.request.iterative else b"T")
-        while monotonic() < self._kill_at_s + SAVING_S * (self._haste is Haste.GRACE and self.slot.saving):
+        while monotonic() < self._deadline_s():
             if self._haste is Haste.GRACE:
                 self._device.let_leave(self._owner)
             await asyncio.sleep(_LOOK_EVERY_S)
         with contextlib.suppress(OSError):
             requests.close()
 
-    async def _spawn(self, claim: Claim, environment: dict[str, str]) -> asyncio.subprocess.Process:
+    def _deadline_s(self) -> float:
+        may_finish_saving = self._haste is Haste.GRACE and self.slot.saving
+        return self._kill_at_s + SAVING_S if may_finish_saving else self._kill_at_s
+
+    async def _spawn(self, claim: Claim, environment: dict[str, str], log_segment: int) -> asyncio.subprocess.Process:
         request, core = claim.record.request, core_of(self._device.id)
         return await asyncio.create_subprocess_exec(
             binaries.SUPERVISOR,
             str(-1 if core is None else core),
             claim.directory / logs.PREFIX,
-            str(logs.segments(claim.directory)[-1]),
+            str(log_segment),
             *request.argv,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import uvloop
 
-from freeride.agents import launches, lock, membership, requests, restarter, sharing
+from freeride.agents import launches, lock, membership, mps_sharing, requests, restarter, sharing
 from freeride.agents.node import POLL_INTERVAL_S, Node
 from freeride.agents.options import Options
 from freeride.agents.policy.model import Trainer
@@ -47,7 +47,9 @@ def _occupy_and_serve(
     with contextlib.ExitStack() as last_of_all, contextlib.ExitStack() as stack:
         home = stack.enter_context(lock.occupy(paths))
         gpus = [device for device in device_ids if devices.core_of(device) is None]
-        mode = stack.enter_context(sharing.through_mps(paths, gpus)) if options.use_mps else sharing.Sharing(paths)
+        mode = sharing.Sharing(paths)
+        if options.use_mps:
+            mode = stack.enter_context(mps_sharing.through_mps(paths, gpus))
         try:
             uvloop.run(_serve(home, device_ids, options, mode, launched, last_of_all))
         except* OSError as errors:

@@ -1,28 +1,27 @@
 """Everything sent over ZeroMQ. On the wire a message is the msgpack array [version, type, fields...]."""
 
-import functools
-import types
 import typing
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
+import msgspec
 
 from freeride.errors import ProtocolError
 
-VERSION = 2
+VERSION = 3
 SCHEMA_VERSION = 1  # of the status answer, and of all that is printed as JSON
 MAX_MESSAGE_BYTES = 4 * 2**20
 
 
-class BubbleOpened(NamedTuple):
+class BubbleOpened(msgspec.Struct, frozen=True):
     device: str
     epoch: int
     open_ns: int
     forecast_ns: int  # 0: unknown
 
 
-class Check(NamedTuple):
+class Check(msgspec.Struct, frozen=True):
     """Whether such a task could ever run here. The task itself goes straight to the store."""
 
     device: str | None
@@ -30,37 +29,37 @@ class Check(NamedTuple):
     host_memory_bytes: int | None
 
 
-class Reload(NamedTuple):
+class Reload(msgspec.Struct, frozen=True):
     """These tasks have changed in the store, or else the off switch has."""
 
     task_ids: list[str]
 
 
-class Status(NamedTuple):
+class Status(msgspec.Struct, frozen=True):
     task_id: str | None
 
 
-class Wait(NamedTuple):
+class Wait(msgspec.Struct, frozen=True):
     task_ids: list[str]
     timeout_ms: int
 
 
-class Cancel(NamedTuple):
+class Cancel(msgspec.Struct, frozen=True):
     task_id: str
 
 
-class Awards(NamedTuple):
+class Awards(msgspec.Struct, frozen=True):
     """For so long, start these tasks and no others. The answer is the node's offer to the cluster."""
 
     task_ids: list[str]
     valid_ms: int
 
 
-class Answer(NamedTuple):
+class Answer(msgspec.Struct, frozen=True):
     value: Any
 
 
-class Refusal(NamedTuple):
+class Refusal(msgspec.Struct, frozen=True):
     reason: str
 
 
@@ -70,7 +69,8 @@ _TYPES = {kind.__name__: kind for kind in typing.get_args(Message)}
 
 
 def encode(message: Message) -> bytes:
-    return bytes(msgpack.packb((VERSION, type(message).__name__, *message), unicode_errors="backslashreplace"))
+    wire = (VERSION, type(message).__name__, *msgspec.structs.astuple(message))
+    return bytes(msgpack.packb(wire, unicode_errors="backslashreplace"))
 
 
 def bubble_encoder(device: str) -> Callable[[int, int, int], bytes]:
@@ -81,30 +81,15 @@ def bubble_encoder(device: str) -> Callable[[int, int, int], bytes]:
 
 def decode(data: bytes) -> Message:
     try:
-        version, name, *fields = msgpack.unpackb(data, strict_map_key=False)
+        version, name, *values = msgpack.unpackb(data, strict_map_key=False)
         if version != VERSION:
             raise ProtocolError("the agent and this program use different versions of FreeRide: restart the agent")
         kind = _TYPES[name]
-        message: Message = kind(*fields)
+        fields = dict(zip(kind.__struct_fields__, values, strict=True))
     except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
         raise ProtocolError(f"unreadable message ({type(error).__name__})") from error
-    for (field, hint), value in zip(_hints(kind), message, strict=True):
-        if not _matches(value, hint):
-            raise ProtocolError(f"unreadable message ({name}.{field} has the wrong type)")
+    try:
+        message: Message = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise ProtocolError(f"unreadable message ({str(error).replace('$', name)})") from error
     return message
-
-
-@functools.cache
-def _hints(kind: type) -> list[tuple[str, Any]]:
-    return list(typing.get_type_hints(kind).items())
-
-
-def _matches(value: object, hint: Any) -> bool:
-    if type(value) is hint or hint is Any:
-        return True
-    origin, inner = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return any(_matches(value, option) for option in inner)
-    if origin is list and isinstance(value, list):
-        return all(_matches(item, inner[0]) for item in value)
-    return False

@@ -59,8 +59,8 @@ def launch(
         if device_ids != [] and (lock := _join(paths, flags, is_usual)):
             os.set_inheritable(lock.fileno(), True)
         _preload_the_guard(paths)
-        if options.use_mps and mps.PIPE_VARIABLE not in os.environ and _serves(paths.mps):
-            os.environ[mps.PIPE_VARIABLE] = str(paths.mps)
+        if options.use_mps:
+            mps.join(paths.mps)
         search_path = [str(Path(startup.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -114,10 +114,6 @@ def _join(paths: Paths, flags: list[str], is_usual: bool) -> BinaryIO | None:
     if not has_started and not is_usual:
         _say("an agent already runs here, and keeps the options that it was started with")
     return lock
-
-
-def _serves(directory: Path) -> bool:
-    return directory.exists() and mps.Daemon(str(directory)).clients() is not None
 
 
 def _say(text: str) -> None:

@@ -35,11 +35,5 @@ def end(run: str | None) -> None:
     while run and (processes := _marked(run)) and time.monotonic() < deadline_s:
         for process, variables in processes.items():
             with contextlib.suppress(psutil.Error):
-                is_mps = variables.get(task_environment.SHARING) == "mps"
-                if is_mps:
-                    process.resume()  # the server hangs if it is asked to end a stopped client
-                if not is_mps or mps.Daemon(variables[mps.PIPE_VARIABLE]).end_client(process.pid):
-                    process.kill()
-                else:
-                    process.suspend()  # with no supervisor, nothing else holds it
+                mps.kill_safely(process, variables)
         time.sleep(0.02)

@@ -41,7 +41,8 @@ WRAP(cuLaunchKernelEx, , _ptsz, (const CUlaunchConfig *config, CUfunction kernel
      uint64_t launch = timing_kernel_key(kernel, config->grid, config->block, config->shared_bytes);
      GATED(config->stream, launch, (config, kernel, values, extra)));
 
-WRAP(cuGraphLaunch, , _ptsz, (CUgraphExec graph, CUstream stream), GATED_WORK(stream, graphs_work(graph), (graph, stream)));
+WRAP(cuGraphLaunch, , _ptsz, (CUgraphExec graph, CUstream stream),
+     GATED_WORK(stream, graphs_work(graph), (graph, stream)));
 WRAP(cuGraphUpload, , _ptsz, (CUgraphExec graph, CUstream stream), GATED_COPY(stream, (graph, stream)));
 
 /* The launches of CUDA 2, which the driver still has. */
@@ -90,15 +91,18 @@ WRAP_COPY(cuMemcpyDtoD, _v2, CUdeviceptr, CUdeviceptr, DEVICE_PIECE_BYTES);
 WRAP(cuMemcpyPeer, , _ptds, (PEERS),
      IN_PIECES(NULL, true, bytes, DEVICE_PIECE_BYTES, (to + done, to_context, from + done, from_context, piece)));
 WRAP(cuMemcpyPeerAsync, , _ptsz, (PEERS, CUstream stream),
-     IN_PIECES(stream, true, bytes, DEVICE_PIECE_BYTES, (to + done, to_context, from + done, from_context, piece, stream)));
-WRAP(cuMemcpyWithAttributesAsync, , _ptsz, (CUdeviceptr to, CUdeviceptr from, size_t bytes, void *attributes, CUstream stream),
+     IN_PIECES(stream, true, bytes, DEVICE_PIECE_BYTES,
+               (to + done, to_context, from + done, from_context, piece, stream)));
+WRAP(cuMemcpyWithAttributesAsync, , _ptsz,
+     (CUdeviceptr to, CUdeviceptr from, size_t bytes, void *attributes, CUstream stream),
      IN_PIECES(stream, true, bytes, piece_bytes(to, from, bytes), (to + done, from + done, piece, attributes, stream)));
 
 #define WRAP_FILL(base, type)                                                                             \
     WRAP(base, _v2, _ptds, (CUdeviceptr to, type value, size_t count),                                    \
          IN_PIECES(NULL, false, count, DEVICE_PIECE_BYTES / sizeof value, (to + done * sizeof value, value, piece))); \
     WRAP(base##Async, , _ptsz, (CUdeviceptr to, type value, size_t count, CUstream stream),               \
-         IN_PIECES(stream, false, count, DEVICE_PIECE_BYTES / sizeof value, (to + done * sizeof value, value, piece, stream)))
+         IN_PIECES(stream, false, count, DEVICE_PIECE_BYTES / sizeof value, \
+                   (to + done * sizeof value, value, piece, stream)))
 
 WRAP_FILL(cuMemsetD8, unsigned char);
 WRAP_FILL(cuMemsetD16, unsigned short);

@@ -66,7 +66,8 @@ static size_t preload_bytes(char *const environment[]) {
 static char *const *complete(char *const given[], char **whole, char *preload) {
     if (!next_spawnp) find_the_next(); /* another library's constructor came before ours */
     if (!gate_path) return given;
-    const char *given_preload = entry_of(given, PRELOAD), *others = given_preload ? given_preload + strlen(PRELOAD) : "";
+    const char *given_preload = entry_of(given, PRELOAD);
+    const char *others = given_preload ? given_preload + strlen(PRELOAD) : "";
     bool has_gate = strstr(others, gate_path);
     size_t count = 0;
     for (size_t i = 0; given && given[i]; i++)

@@ -60,15 +60,16 @@ FR_EXPORT int ioctl(int descriptor, unsigned long request, ...) {
 }
 
 void driver_note_unknown_call(const char *base) {
-    if (task_find()) fprintf(stderr, "freeride: this CUDA has a newer %s than the gate knows, and it is not gated\n", base);
+    if (task_find())
+        fprintf(stderr, "freeride: this CUDA has a newer %s than the gate knows, and it is not gated\n", base);
 }
 
 static void warn_of_a_newer_driver(void) {
     int version = 0;
     DRIVER(cuDriverGetVersion, (int *), &version);
     if (version <= KNOWN_CUDA_VERSION) return;
-    fprintf(stderr, "freeride: the driver is for CUDA %d.%d and the gate knows up to %d.%d, so newer kinds of launch or "
-                    "copy would not be gated\n",
+    fprintf(stderr, "freeride: the driver is for CUDA %d.%d and the gate knows up to %d.%d, so newer kinds of launch "
+                    "or copy would not be gated\n",
             version / 1000, version % 1000 / 10, KNOWN_CUDA_VERSION / 1000, KNOWN_CUDA_VERSION % 1000 / 10);
 }
 

@@ -134,7 +134,8 @@ unsigned gate_write_wait(CUstreamMemOp operations[GATE_MOST_OPERATIONS], fr_lane
     if (cost_ns >= TIMING_LONG_NS) {
         /* The safety margin covers a stride, and a launch's length varies a little. */
         uint32_t need = fr_lease_left((uint32_t)((cost_ns + cost_ns / 32 - GATE_STRIDE_NS) / 1000));
-        operations[count++] = on_word(CU_STREAM_MEM_OP_WAIT_VALUE_32, &task.slot->lease_left, need, CU_STREAM_WAIT_VALUE_GEQ);
+        operations[count++] =
+            on_word(CU_STREAM_MEM_OP_WAIT_VALUE_32, &task.slot->lease_left, need, CU_STREAM_WAIT_VALUE_GEQ);
         if (!atomic_exchange(&task.slot->has_long_launches, 1)) fr_doorbell_ring(&task.slot->doorbell);
     }
     operations[count++] = write_mark(marks, running_mark);

@@ -150,10 +150,12 @@ static void add_wait(CUgraph graph, CUcontext context, CUgraphNode node, planned
     /* This form refuses a kernel that may start before the one ahead has ended, which a wait would undo. */
     bool is_added =
         earlier &&
-        !DRIVER(cuGraphNodeGetDependencies, (CUgraphNode, CUgraphNode *, size_t *), node, count ? earlier : NULL, &count) &&
+        !DRIVER(cuGraphNodeGetDependencies, (CUgraphNode, CUgraphNode *, size_t *),
+                node, count ? earlier : NULL, &count) &&
         !DRIVER(cuGraphAddBatchMemOpNode, (CUgraphNode *, CUgraph, CUgraphNode *, size_t, wait_node *), &wait->added,
                 graph, count ? earlier : NULL, count, &contents);
-    if (is_added) DRIVER(cuGraphAddDependencies, (CUgraph, CUgraphNode *, CUgraphNode *, size_t), graph, &wait->added, &node, 1);
+    if (is_added)
+        DRIVER(cuGraphAddDependencies, (CUgraph, CUgraphNode *, CUgraphNode *, size_t), graph, &wait->added, &node, 1);
     else wait->added = NULL;
     free(earlier);
 }
@@ -190,7 +192,8 @@ static void remove_waits(plan *places) {
     else free(places);
 
 #define WRAP_WITH_LOG(since, abi)                                                                                     \
-    WRAP_PLAIN_SINCE(since, cuGraphInstantiate, abi, (CUgraphExec *made, CUgraph graph, void *node, char *log, size_t size), \
+    WRAP_PLAIN_SINCE(since, cuGraphInstantiate, abi, \
+                     (CUgraphExec *made, CUgraph graph, void *node, char *log, size_t size), \
                      INSTANTIATE(0, (made, graph, node, log, size)))
 
 WRAP_WITH_LOG(10000, );

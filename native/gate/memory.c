@@ -147,7 +147,8 @@ WRAP(cuMemAllocAsync, , _ptsz, (CUdeviceptr *pointer, size_t bytes, CUstream str
 WRAP(cuMemAllocFromPoolAsync, , _ptsz, (CUdeviceptr *pointer, size_t bytes, void *pool, CUstream stream),
      CAPPED(POINTER, pointer, bytes, (pointer, bytes, pool, stream)));
 
-WRAP_PLAIN(cuMemCreate, , (unsigned long long *handle, size_t bytes, const CUmemAllocationProp *kind, unsigned long long flags),
+WRAP_PLAIN(cuMemCreate, ,
+           (unsigned long long *handle, size_t bytes, const CUmemAllocationProp *kind, unsigned long long flags),
            if (!kind || kind->location_type != CU_MEM_LOCATION_TYPE_DEVICE) return real(handle, bytes, kind, flags);
            CAPPED(HANDLE, handle, bytes, (handle, bytes, kind, flags)));
 
@@ -158,11 +159,13 @@ WRAP(cuMemFreeAsync, , _ptsz, (CUdeviceptr pointer, CUstream stream),
 
 WRAP_PLAIN(cuMemRelease, , (unsigned long long handle), forget(HANDLE, handle, 1); result = real(handle););
 
-WRAP_PLAIN(cuMemMap, , (CUdeviceptr address, size_t bytes, size_t offset, unsigned long long handle, unsigned long long flags),
+WRAP_PLAIN(cuMemMap, ,
+           (CUdeviceptr address, size_t bytes, size_t offset, unsigned long long handle, unsigned long long flags),
            result = real(address, bytes, offset, handle, flags);
            if (result == CUDA_SUCCESS) note_mapping(address, bytes, handle););
 
-WRAP_PLAIN(cuMemUnmap, , (CUdeviceptr address, size_t bytes), forget(MAPPING, address, bytes); result = real(address, bytes););
+WRAP_PLAIN(cuMemUnmap, , (CUdeviceptr address, size_t bytes),
+           forget(MAPPING, address, bytes); result = real(address, bytes););
 
 WRAP_PLAIN(cuMemRetainAllocationHandle, , (unsigned long long *handle, CUdeviceptr address),
            result = real(handle, address);
@@ -173,7 +176,8 @@ static void show_the_cap(size_t *free_bytes, size_t *total_bytes) {
     uint64_t limit_bytes = task_find() ? task.slot->gpu_limit_bytes : 0;
     if (!limit_bytes) return;
     entry();
-    uint64_t taken_bytes = fr_gpu_bytes(task.slot), left_bytes = limit_bytes > taken_bytes ? limit_bytes - taken_bytes : 0;
+    uint64_t taken_bytes = fr_gpu_bytes(task.slot);
+    uint64_t left_bytes = limit_bytes > taken_bytes ? limit_bytes - taken_bytes : 0;
     if (free_bytes && *free_bytes > left_bytes) *free_bytes = left_bytes;
     if (total_bytes && *total_bytes > limit_bytes) *total_bytes = limit_bytes;
 }

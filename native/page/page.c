@@ -138,8 +138,10 @@ uint32_t fr_choose_owner(fr_page *page, uint32_t epoch) { return choose_owner(pa
 
 void fr_begin_control(fr_page *page, uint64_t until_ns) {
     page->control_until_ns = until_ns;
-    for (uint32_t run_queue = page->run_queue; run_queue; run_queue >>= FR_OWNER_BITS)
-        if (is_task(first_in_queue(run_queue))) fr_doorbell_ring(&fr_slot_of(page, first_in_queue(run_queue))->doorbell);
+    for (uint32_t run_queue = page->run_queue; run_queue; run_queue >>= FR_OWNER_BITS) {
+        uint32_t owner = first_in_queue(run_queue);
+        if (is_task(owner)) fr_doorbell_ring(&fr_slot_of(page, owner)->doorbell);
+    }
 }
 
 uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {

@@ -141,10 +141,10 @@ typedef struct {
     _Atomic uint64_t extended_epoch;  /* agent, and fr_revise clears it: the bubble that outlasted its forecast... */
     _Atomic uint64_t extended_end_ns; /* ...and where its current short lease ends */
     _Atomic uint64_t forecast_end_ns; /* trainer: of the open bubble */
-    _Atomic uint64_t erratic_after_ns; /* trainer: if not 0, short leases may go on from that far into it, with no gap */
+    _Atomic uint64_t erratic_after_ns; /* trainer: if not 0, short leases go on from that far into it, with no gap */
     _Atomic uint64_t transfer_ns;     /* trainer: how long its GPU may be moving data after the forecast end */
     _Atomic uint64_t takes_turns;     /* trainer: a kernel of its own spins in it, and takes time slices */
-    _Atomic uint64_t slice_us;        /* trainer: the longest time slice that a task may have in it; 0 is the driver's */
+    _Atomic uint64_t slice_us;        /* trainer: the longest time slice for a task in it; 0 is the driver's */
     _Atomic uint64_t is_notified;     /* trainer: a peer's notification will close it, however long it lasts */
     _Atomic uint64_t time_slices;     /* supervisors and gates: an fr_time_slices */
     _Atomic uint64_t next_control;    /* trainer: the number of the next iteration that is not lent */
@@ -171,7 +171,9 @@ static inline uint32_t fr_epoch(uint64_t word) { return (uint32_t)(word >> 32); 
 static inline uint32_t fr_owner(uint64_t word) { return (uint32_t)word; }
 static inline fr_slot *fr_slot_of(fr_page *page, uint32_t owner) { return &page->slots[owner - 1]; }
 
-static inline uint32_t fr_mark(uint32_t place_us, enum fr_mark_kind kind) { return place_us << FR_MARK_KIND_BITS | kind; }
+static inline uint32_t fr_mark(uint32_t place_us, enum fr_mark_kind kind) {
+    return place_us << FR_MARK_KIND_BITS | kind;
+}
 static inline enum fr_mark_kind fr_kind_of(uint32_t mark) { return mark & ((1u << FR_MARK_KIND_BITS) - 1); }
 /* Places wrap around, so only the way from one to a later one has a meaning. */
 static inline uint32_t fr_us_between(uint32_t mark, uint32_t place_us) {

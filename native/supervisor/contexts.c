@@ -59,7 +59,8 @@ static void apply_the_slice(void) {
         if (!slice_us) slice_us = each->handles.default_slice_us;
         if (slice_us == each->slice_us) continue;
         each->slice_us = slice_us;
-        nv_control call = {each->handles.client, each->handles.channel_group, NV_SET_TIME_SLICE, 0, &slice_us, sizeof slice_us, 0};
+        nv_control call = {each->handles.client, each->handles.channel_group, NV_SET_TIME_SLICE, 0,
+                           &slice_us, sizeof slice_us, 0};
         if (ioctl(each->control, NV_CONTROL_REQUEST, &call) == 0 && call.status == 0) {
             has_set_any = true;
             change_verdict(FR_SLICES_REFUSED, FR_SLICES_UNTESTED);
@@ -98,7 +99,8 @@ static void serve_the_ready(void) {
     for (nfds_t i = source_count; i-- > FIRST_CONNECTION;)
         if (sources[i].revents && !receive(sources[i].fd)) hang_up(i);
     int connection = sources[LISTENER].revents ? accept4(sources[LISTENER].fd, NULL, NULL, SOCK_CLOEXEC) : -1;
-    if (connection >= 0 && source_count < MOST_SOURCES) sources[source_count++] = (struct pollfd){connection, POLLIN, 0};
+    if (connection >= 0 && source_count < MOST_SOURCES)
+        sources[source_count++] = (struct pollfd){connection, POLLIN, 0};
     else if (connection >= 0) close(connection);
     apply_the_slice();
 }

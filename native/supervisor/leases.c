@@ -113,7 +113,7 @@ static uint64_t between_leases(enforcer *self, uint64_t now_ns, bool barred) {
     uint64_t wake_ns = preemption_poll(slot, &self->watch);
     uint64_t patience_ns = earlier(slot->margin_ns + PREEMPTION_PATIENCE_NS, LONGEST_PREEMPTION_NS);
     if (self->watch.active && now_ns < self->watch.closed_ns + patience_ns) return wake_ns;
-    /* From here on, the preemption is in turns with the trainer. What has been seen of it raises the margin a little. */
+    /* From here on, the preemption is in turns with the trainer. What was seen of it raises the margin a little. */
     preemption_end(slot, &self->watch);
     return slices_between_leases(self->page, slot, self->ended, barred, now_ns);
 }

@@ -25,15 +25,14 @@
 #include <unistd.h>
 
 #include "contexts.h"
+#include "ending.h"
 #include "leases.h"
 #include "log.h"
 #include "memory.h"
-#include "mps.h"
 #include "tree.h"
 
 #define RESCAN_MS 200
 #define ENDING_MS 10
-#define MPS_RETRY_NS 1000000000u
 #define LOG_PATIENCE_S 10
 #define EXIT_CANNOT_RUN 127
 #define IOPRIO_WHO_PROCESS 1
@@ -43,7 +42,7 @@ enum { CORE = 1, LOG_PREFIX, LOG_SEGMENT, COMMAND };
 
 static fr_page *page;
 static uint32_t owner;
-static bool gated, under_mps;
+static bool gated;
 static int core, output[2];
 
 static _Noreturn void die(const char *what) {
@@ -88,8 +87,8 @@ static void ignore_the_schedulers_signals(void) {
     signal(SIGUSR2, SIG_IGN);
 }
 
-/* Should we be killed, this is how the task's processes are found (freeride/system/leftovers.py). Linux does not enforce
- * the limit, and unlike a variable it passes to every child. */
+/* Should we be killed, this is how the task's processes are found (freeride/system/leftovers.py). Linux does not
+ * enforce the limit, and unlike a variable it passes to every child. */
 static void mark_the_task(void) {
     const char *run = getenv("FREERIDE_RUN");
     unsigned long long mark;
@@ -98,7 +97,7 @@ static void mark_the_task(void) {
 
 static _Noreturn void become_the_task(int ready, char **command) {
     setsid();
-    if (!under_mps) prctl(PR_SET_PDEATHSIG, SIGKILL);
+    ending_follow_the_supervisor();
     close(ready);
     for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
     ignore_the_schedulers_signals();
@@ -140,35 +139,6 @@ static void *log_thread(void *argv) {
     return NULL;
 }
 
-/* False if no process would take notice, so that there is nothing to wait for. */
-static bool ask_to_end(void) {
-    tree_rescan();
-    if (under_mps) return mps_ask_to_end();
-    tree_signal(SIGTERM);
-    return true;
-}
-
-/* Returns how soon to look again. */
-static int kill_the_task(void) {
-    static bool contexts_ended;
-    static uint64_t retry_ns;
-    fr_slot *slot = fr_slot_of(page, owner);
-    if (!atomic_exchange(&slot->frozen, 1)) fr_doorbell_ring(&slot->doorbell);
-    if (under_mps && !contexts_ended) {
-        if (fr_now_ns() < retry_ns) return ENDING_MS;
-        /* A client takes part in its own end. Asked to end a stopped one, the server hangs, for everyone. */
-        let_the_host_run(slot, true);
-        contexts_ended = mps_end_clients();
-        if (!contexts_ended) {
-            let_the_host_run(slot, false);
-            retry_ns = fr_now_ns() + MPS_RETRY_NS;
-            return ENDING_MS;
-        }
-    }
-    tree_signal(SIGKILL);
-    return ENDING_MS;
-}
-
 /* Reaps what has exited. Returns false once no child is left. */
 static bool reap(pid_t task, bool *task_exited, int *exit_code) {
     int status;
@@ -198,11 +168,14 @@ static int supervise(pid_t task, int signals) {
         }
         int wait_ms = must_end ? 0 : memory_watch_ms(slot, RESCAN_MS);
         must_end |= slot->host_refused_bytes != 0;
-        if (must_end) wait_ms = kill_the_task();
+        if (must_end) {
+            ending_kill(slot);
+            wait_ms = ENDING_MS;
+        }
         if (poll(sources, 2, wait_ms) <= 0) continue;
         char request;
         if (sources[0].revents && read(STDIN_FILENO, &request, 1) == 1) {
-            if (request == 'T') must_end |= !ask_to_end();
+            if (request == 'T') must_end |= !ending_ask();
             else if (!task_exited) kill(task, SIGTERM);
         } else if (sources[0].revents) {
             must_end = true;
@@ -220,7 +193,6 @@ int main(int argc, char **argv) {
     if (argc <= COMMAND) die("the supervisor is started by the agent");
     if (!(page = fr_page_from_environment(&owner))) die("cannot map the device's page");
     gated = fr_variable_is("FREERIDE_GATED", "1");
-    under_mps = fr_variable_is("FREERIDE_SHARING", "mps");
     core = atoi(argv[CORE]);
     keep_descriptors_from_the_task();
 
@@ -239,7 +211,7 @@ int main(int argc, char **argv) {
 
     fr_slot *slot = fr_slot_of(page, owner);
     slot->supervisor_pid = (uint32_t)getpid();
-    if (gated && !under_mps) contexts_listen(page, slot);
+    if (gated && !ending_is_under_mps()) contexts_listen(page, slot);
     pid_t task = start_task(argv + COMMAND);
     keep_off_the_core();
     contexts_serve();

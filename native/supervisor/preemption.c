@@ -13,10 +13,12 @@ static uint64_t closed_at_ns(fr_page *page, uint32_t epoch, uint64_t now_ns) {
     return last->epoch == epoch && close_ns && close_ns < now_ns ? close_ns : now_ns;
 }
 
-preemption_watch preemption_begin(fr_page *page, fr_slot *slot, uint32_t epoch, uint64_t lease_end_ns, bool is_recorded) {
+preemption_watch preemption_begin(fr_page *page, fr_slot *slot, uint32_t epoch, uint64_t lease_end_ns,
+                                  bool is_recorded) {
     progress seen = progress_read(slot);
     uint64_t now_ns = fr_now_ns();
-    return (preemption_watch){seen.open > 0, is_recorded, epoch, seen.signature, lease_end_ns, closed_at_ns(page, epoch, now_ns), now_ns};
+    return (preemption_watch){seen.open > 0, is_recorded, epoch, seen.signature, lease_end_ns,
+                              closed_at_ns(page, epoch, now_ns), now_ns};
 }
 
 uint64_t preemption_poll(fr_slot *slot, preemption_watch *watch) {

@@ -10,7 +10,8 @@ typedef struct {
     uint64_t signature, lease_end_ns, closed_ns, changed_ns;
 } preemption_watch;
 
-preemption_watch preemption_begin(fr_page *page, fr_slot *slot, uint32_t epoch, uint64_t lease_end_ns, bool is_recorded);
+preemption_watch preemption_begin(fr_page *page, fr_slot *slot, uint32_t epoch, uint64_t lease_end_ns,
+                                  bool is_recorded);
 /* Returns when to look again. */
 uint64_t preemption_poll(fr_slot *slot, preemption_watch *watch);
 /* With what has been seen so far. */

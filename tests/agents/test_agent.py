@@ -17,6 +17,7 @@ import zmq
 
 import freeride
 from freeride.agents.temporary import running_agent
+from freeride.bus import messages
 from tests.helpers import CORE, eventually, is_gone, is_stopped, task_status, trainer, write
 
 pytestmark = pytest.mark.lane("sleepy")
@@ -267,7 +268,7 @@ def test_bad_messages_leave_the_agent_serving(client, paths):
             b"",
             b"\xc1",
             msgpack.packb([9, "Status", None]),
-            msgpack.packb([2, "BubbleOpened", "x", 1, 1, 1]),
+            messages.encode(messages.BubbleOpened("x", 1, 1, 1)),
         ):
             events.send(data)
             control.send(data)

@@ -34,6 +34,8 @@ class Node:
                 self.handle(policy.Begun(task.record.moved_to(State.STARTING, attempts=task.record.attempts + 1)))
             elif isinstance(command, policy.End):
                 self.ended[task.id] = command.haste
+            elif isinstance(command, policy.Finish):
+                self.handle(policy.Vacated(command.record))
             elif task.record.state is State.QUEUED:
                 self.handle(policy.Loaded([(task.record.moved_to(State.FAILED, reason=command.reason), Needs())]))
 
@@ -58,10 +60,9 @@ class Node:
 
     def exits(self, name, code=0, refused_gib=0):
         task = self.scheduler.tasks[name]
-        usage = self.usages.pop(name, Usage())
-        run_limits.observe(task, dataclasses.replace(usage, refused_bytes={Memory.GPU: refused_gib * G}))
+        usage = dataclasses.replace(self.usages.pop(name, Usage()), refused_bytes={Memory.GPU: refused_gib * G})
         self.ended.pop(name, None)
-        self.handle(policy.Vacated(run_limits.outcome(task, code, code and "it failed")))
+        self.handle(policy.Exited(name, usage, code, "it failed" if code else None))
         return task.record.state
 
     def limit_gib(self, name):

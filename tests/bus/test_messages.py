@@ -10,6 +10,8 @@ from freeride.errors import ProtocolError
 
 pytestmark = pytest.mark.lane("untimed")
 
+STATUS_HEAD = messages.encode(messages.Status(None))[:-1]
+
 
 @pytest.mark.parametrize(
     "message",
@@ -31,7 +33,7 @@ def test_the_trainers_encoder_gives_the_same_bytes():
 @pytest.mark.parametrize(
     ("wire", "complaint"),
     [
-        ([1, "Status", None], "different versions"),
+        ([2, "Status", None], "different versions"),  # as the first release sends it
         ([messages.VERSION, "Reboot"], "unreadable"),
         ([messages.VERSION, "Cancel"], "unreadable"),
         ([messages.VERSION, "Wait", ["a", 5], 1], "Wait.task_ids"),
@@ -43,7 +45,7 @@ def test_bad_messages_are_named(wire, complaint):
         messages.decode(msgpack.packb(wire))
 
 
-@given(st.binary(max_size=40) | st.binary(max_size=20).map(lambda tail: b"\x93\x02\xa6Status" + tail))
+@given(st.binary(max_size=40) | st.binary(max_size=20).map(lambda tail: STATUS_HEAD + tail))
 def test_any_bytes_give_a_message_or_a_protocol_error(data):
     with contextlib.suppress(ProtocolError):
         assert isinstance(messages.decode(data), messages.Message)

@@ -53,8 +53,18 @@ class Begun:
 
 
 @dataclass(frozen=True)
+class Exited:
+    """The run's last process is gone. `exit_code` is negative for a signal, and None if the run was lost."""
+
+    task_id: str
+    usage: Usage
+    exit_code: int | None
+    failure: str | None
+
+
+@dataclass(frozen=True)
 class Vacated:
-    """The task has no process here any more, or could not be begun."""
+    """The shell has tried to store how the run ended, or could not begin it."""
 
     record: Record
 
@@ -91,8 +101,16 @@ class Abandon:
     reason: str
 
 
-Event = Loaded | Observed | CancelRequested | Begun | Vacated | Awarded | Stopping
-Command = Start | End | Abandon
+@dataclass(frozen=True)
+class Finish:
+    """Stores how a run ended, and gives up the task's claim."""
+
+    task: Task
+    record: Record
+
+
+Event = Loaded | Observed | CancelRequested | Begun | Exited | Vacated | Awarded | Stopping
+Command = Start | End | Finish | Abandon
 
 
 class Scheduler:
@@ -130,12 +148,17 @@ class Scheduler:
                 return _send_away(task, Leaving(Cause.CANCEL)) if task and task.run else []
             case Begun(record):
                 self.tasks[record.id].record = record
+            case Exited(task_id, usage, exit_code, failure):
+                task = self.tasks[task_id]
+                run_limits.observe(task, usage)
+                return [Finish(task, run_limits.outcome(task, exit_code, failure))]
             case Vacated(record):
                 return self._vacate(self.tasks[record.id], record)
             case Awarded():
                 self._awarded = event
             case Stopping():
-                haste, self.is_stopping = Haste.NOW if self.is_stopping else Haste.GRACE, True
+                haste = Haste.NOW if self.is_stopping else Haste.GRACE
+                self.is_stopping = True
                 leaving = Leaving(Cause.EVICTION, "evicted: its agent was stopped", haste)
                 return [command for task in self.placed_tasks for command in _send_away(task, leaving)]
         return []
@@ -230,7 +253,9 @@ class Scheduler:
         for task_id in task.waits_for or ():
             self._dependents.setdefault(task_id, set()).add(task)
         if not task.waits_for:
-            (self._delayed if task.not_before_ns > self._placement.now_ns else self._backlog).add(task)
+            is_delayed = task.not_before_ns > self._placement.now_ns
+            waiting = self._delayed if is_delayed else self._backlog
+            waiting.add(task)
         return []
 
     def _unfile(self, task: Task) -> None:
