@@ -14,7 +14,6 @@ from freeride.system.paths import Paths
 
 SUPPLY_WINDOW_NS = 10_000_000_000
 USUAL_BUBBLE_SHARE = 0.2
-FREE_DEVICE_LEASE_NS = 600_000_000_000
 
 
 class DeviceAgent:
@@ -30,10 +29,12 @@ class DeviceAgent:
         self._timer: asyncio.TimerHandle | None = None
         # By owner, as last read.
         self._preemption_counts: dict[int, int] = {}
-        self._granted_ns: dict[int, int] = {}
+        self._used_ns: dict[int, int] = {}
         self._iteration_count = self._trainer_pid = self._bubble_total_ns = 0
         self._polled_ns = monotonic_ns()
-        self._stands_in = False
+        self._leaving: set[int] = set()
+        self._is_unused = False
+        self._free_epoch: int | None = None  # while the device is lent with no trainer
         self.is_cut_off = False  # no new trainer can find the page, so the device may be in use however it looks
 
     def on_bubble(self, bubble: Bubble) -> None:
@@ -44,60 +45,69 @@ class DeviceAgent:
         self.ledger.note_leases()
 
     def add_task(self, owner: int, gated: bool, priority: int) -> None:
-        self._preemption_counts[owner] = self._granted_ns[owner] = 0
+        self._preemption_counts[owner] = self._used_ns[owner] = 0
         self._handle(lending.TaskAdded(owner, gated, priority))
         self._look_at_page()
 
     def remove_task(self, owner: int) -> None:
-        del self._preemption_counts[owner], self._granted_ns[owner]
+        del self._preemption_counts[owner], self._used_ns[owner]
+        self._leaving.discard(owner)
         self._handle(lending.TaskRemoved(owner))
-        if not self._granted_ns:
-            self._stand_down()
         self._look_at_page()
 
     def let_leave(self, owner: int) -> None:
         """Sees to it that the task gets some time in which to save its work, with or without a trainer."""
         self._handle(lending.TaskLeaving(owner))
-        if self.is_cut_off:
-            self._stand_down()
-        elif self.trainer is Trainer.ABSENT and core_of(self.id) is None:
-            self._stand_in()
-        elif (self.trainer is not Trainer.LENDING) != self.page.slot(owner).released:
-            self.page.slot(owner).released = self.trainer is not Trainer.LENDING
-            self.page.ring(owner)
+        if self.trainer is Trainer.ABSENT and core_of(self.id) is None:
+            self._leaving.add(owner)  # only a lease lets GPU work through the gate
+        elif not self.is_cut_off:
+            self._release(owner, self.trainer is not Trainer.LENDING)
         self._look_at_page()
 
-    def _stand_in(self) -> None:
-        """Only an open bubble lets GPU work through the gate, so the agent offers the free GPU itself."""
-        if not self._stands_in and self.page.claim(Role.TRAINER):
-            self._stands_in = True
-            self.page.start_afresh()
-            self.page.fields.takes_turns = 0
-            self._handle(lending.TrainerChanged(lends=True))
-            self.page.open(self.page.epoch, FREE_DEVICE_LEASE_NS)
-            self.page.announce()
-            self.ledger.break_off()
+    def _release(self, owner: int, is_released: bool) -> None:
+        if self.page.slot(owner).released != is_released:
+            self.page.slot(owner).released = is_released
+            self.page.ring(owner)
 
-    def _stand_down(self) -> None:
-        if self._stands_in:
-            self._stands_in = False
-            self.page.close()
-            self._handle(lending.TrainerChanged(lends=False))
-            self.page.give_up(Role.TRAINER)
+    def set_unused(self, is_unused: bool) -> None:
+        self._is_unused = is_unused
+        self._lend_if_free()
+
+    def _lend_if_free(self) -> None:
+        is_wanted = bool(self._leaving or (self._is_unused and self._used_ns))
+        if not is_wanted or self.is_cut_off or self.trainer is not Trainer.ABSENT:
+            self._stop_lending_it_free()
+            return
+        if self.page.epoch != self._free_epoch:
+            self._stop_lending_it_free()  # a trainer has come, and may have gone again
+            self._free_epoch = self.page.open_if_free()
+            if self._free_epoch is None:
+                return
+            self._handle(lending.DeviceFreed())
+        self.page.lend(self._free_epoch, monotonic_ns() + lending.FREE_LEASE_NS)
+
+    def _stop_lending_it_free(self) -> None:
+        if self._free_epoch is not None:
+            self.page.close_if_free()
+            self._free_epoch = None
+            self.ledger.book_free_time()
+            self._handle(lending.TrainerChanged(self.trainer is Trainer.LENDING))
 
     def poll(self, *, node_has_tasks: bool = False) -> None:
         """Catches up with the page, which also makes up for any lost message."""
         earlier_pid, self._trainer_pid = self._trainer_pid, self.page.fields.trainer_pid
         is_new_process = earlier_pid not in (0, self._trainer_pid)
         trainer = self._find_trainer(is_new_process)
+        if self._free_epoch is not None:
+            self.ledger.book_free_time()
         self.ledger.poll(monotonic_ns(), node_has_tasks)
         if trainer is not self.trainer:
             if self.trainer is Trainer.LENDING:
                 self.ledger.forget_the_trainer()
-            self._stand_down()
             if self.trainer is Trainer.ABSENT:
                 self.bubble_share = USUAL_BUBBLE_SHARE  # or all queued tasks would go to the stage that waits first
             self.trainer = trainer
+            self._stop_lending_it_free()
             self._handle(lending.TrainerChanged(trainer is Trainer.LENDING))
         for owner, seen in self._preemption_counts.items():
             if (count := self.page.slot(owner).preemption_count) != seen:
@@ -108,7 +118,7 @@ class DeviceAgent:
         self._book_time()
         self._keep_to_the_budget(is_new_process)
         self._measure_supply()
-        if trainer is Trainer.LENDING or self._stands_in:
+        if trainer is Trainer.LENDING:
             self._look_at_page()
 
     def _find_trainer(self, is_new_process: bool) -> Trainer:
@@ -122,13 +132,12 @@ class DeviceAgent:
         return Trainer.SEVERAL if has_rival else Trainer.LENDING
 
     def _book_time(self) -> None:
-        if len(self._granted_ns) < 2:
+        if len(self._used_ns) < 2:
             return
         spent_ns = {}
-        for owner, earlier_ns in self._granted_ns.items():
-            slot = self.page.slot(owner)
-            self._granted_ns[owner] = granted_ns = slot.granted_ns
-            spent_ns[owner] = 0 if slot.host == native.HOST_FREE else granted_ns - earlier_ns
+        for owner, earlier_ns in self._used_ns.items():
+            self._used_ns[owner] = self.page.slot(owner).used_ns
+            spent_ns[owner] = self._used_ns[owner] - earlier_ns
         self._handle(lending.TimeUsed(spent_ns))
 
     def _keep_to_the_budget(self, is_new_process: bool) -> None:
@@ -136,7 +145,7 @@ class DeviceAgent:
         first, self._iteration_count = self._iteration_count, fields.iteration_count
         if self.budget and is_new_process:
             self.budget.forget_iterations()
-        elif self.budget and self._granted_ns and not fields.paused:
+        elif self.budget and self._used_ns and not fields.paused:
             for iteration in self.page.iterations_between(first, self._iteration_count):
                 self.budget.add(iteration)
             fields.lent_ppm = self.budget.lent_ppm
@@ -148,6 +157,7 @@ class DeviceAgent:
         self._polled_ns, self._bubble_total_ns = now_ns, total_ns
 
     def _look_at_page(self) -> None:
+        self._lend_if_free()
         if bubble := self.page.open_bubble():
             self.on_bubble(bubble)
 

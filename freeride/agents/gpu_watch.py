@@ -6,14 +6,17 @@ from time import monotonic_ns
 
 import psutil
 
+from freeride.agents import other_users
 from freeride.agents.device import DeviceAgent
 from freeride.agents.options import Options
 from freeride.agents.policy.memory import GpuSample, TrainerMemory, headroom_bytes
 from freeride.agents.policy.model import Trainer
+from freeride.agents.policy.unused import GpuUse, GpuUsers, Others
 from freeride.agents.process import TaskProcess
 from freeride.agents.sharing import Sharing
 from freeride.store.records import Memory
 from freeride.system import devices
+from freeride.system.paths import Paths
 
 # With no figure for this long, nothing says that the trainer still has room.
 BLIND_AFTER_NS = 2_000_000_000
@@ -25,12 +28,19 @@ class Reading:
     used_bytes: int
     bytes_by_pid: dict[int, int]
     counted_before: dict[TaskProcess, dict[int, int]]
+    unknown_pids: set[int]
+    others_if_used: Others
 
 
 class GpuWatch:
-    def __init__(self, agent: DeviceAgent, options: Options, sharing: Sharing) -> None:
+    def __init__(self, agent: DeviceAgent, options: Options, sharing: Sharing, paths: Paths) -> None:
         self.trainer_memory = TrainerMemory()
+        self.others = Others.HARMLESS  # until it is known
         self._agent = agent
+        self._paths = paths
+        self._use = GpuUse()
+        self._driver_bytes = devices.gpu_driver_bytes(agent.id) if options.lend_unused_ns is not None else 0
+        self._task_pids: set[int] = set()
         self._options = options
         self._sharing = sharing
         self._ancestors: dict[int, set[int]] = {}
@@ -80,12 +90,19 @@ class GpuWatch:
             self._mode_obstacle = self._find_mode_obstacle()
         if (memory := devices.gpu_memory(self._agent.id)) is None:
             return None
-        bytes_by_pid = devices.gpu_process_bytes(self._agent.id) if processes else {}
+        looks_for_others = self._options.lend_unused_ns is not None and self._agent.trainer is Trainer.ABSENT
+        bytes_by_pid = devices.gpu_process_bytes(self._agent.id) if processes or looks_for_others else {}
         self._ancestors = {pid: self._ancestors.get(pid) or _ancestors(pid) for pid in bytes_by_pid}
-        return Reading(memory.total_bytes, memory.total_bytes - memory.free_bytes, bytes_by_pid, counted)
+        supervisors = {process.supervisor_pid for process in processes}
+        self._task_pids = {pid for pid in bytes_by_pid if pid in self._task_pids or supervisors & self._ancestors[pid]}
+        unknown_pids = bytes_by_pid.keys() - self._task_pids
+        others = other_users.on_a_gpu(unknown_pids, self._paths) if looks_for_others else Others.HARMLESS
+        used_bytes = memory.total_bytes - memory.free_bytes
+        return Reading(memory.total_bytes, used_bytes, bytes_by_pid, counted, unknown_pids, others)
 
     def learn(self, reading: Reading | None) -> None:
         if reading is None:
+            self.others = Others.HARMLESS
             if self._blind_since_ns is None:
                 self._blind_since_ns = monotonic_ns()
             return
@@ -101,6 +118,7 @@ class GpuWatch:
             if own and own.keys() == counted.keys() and counted == process.counted_gpu_bytes():
                 process.slot.gpu_unseen_bytes = max(0, sum(own.values()) - sum(counted.values())) // len(own)
             side_bytes += process.usage().used_bytes[Memory.GPU]
+        self._learn_of_others(reading, side_bytes)
         page = self._agent.page
         fields, is_there = page.fields, self._agent.trainer is not Trainer.ABSENT
         self.trainer_memory.observe(
@@ -115,6 +133,20 @@ class GpuWatch:
                 iterations=fields.iteration_count - self._first_iteration if fields.marks_iterations else None,
             )
         )
+
+    def _learn_of_others(self, reading: Reading, side_bytes: int) -> None:
+        # Counted now too: a task's process may have made its context since the reading began.
+        task_pids = {
+            pid for process, before in reading.counted_before.items() for pid in before | process.counted_gpu_bytes()
+        }
+        look = GpuUsers(
+            monotonic_ns(),
+            unknown_pids=len(reading.unknown_pids),
+            unlisted_pids=len(task_pids - reading.bytes_by_pid.keys()),
+            used_bytes=reading.used_bytes - self._driver_bytes,
+            side_bytes=side_bytes,
+        )
+        self.others = reading.others_if_used if self._use.has_others(look) else Others.NOBODY
 
 
 def _ancestors(pid: int) -> set[int]:

@@ -45,6 +45,10 @@ class Launches:
                 self._files.pop(inode).close()
         return bool(self._files)
 
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
     def claim_if_none_is_left(self) -> BinaryIO | None:
         """While the agent holds the result, a new launch waits for it to go, and then starts another."""
         return None if self.any_is_left() else try_lock(self._path, fcntl.LOCK_EX)

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from freeride.agents.policy.budget import Budget
 from freeride.agents.policy.lending import UNMEASURED_GATE_MARGIN_NS
@@ -34,9 +34,15 @@ class _Run:
     totals: Counter[str]
     number: int  # its task's, in the timeline
     steps: int  # a resumed run counts on from its checkpoint
-    granted_ns: int = 0
-    was_free: bool = True
-    metered_lent_ns: int = 0
+    leased_ns: int = 0
+    used_ns: int = 0
+    metered_used_ns: int = 0
+
+
+class _Lease(NamedTuple):
+    run: _Run
+    lent_ns: int
+    used_ns: int  # the part in which the task had work
 
 
 class Ledger:
@@ -51,7 +57,7 @@ class Ledger:
         self._slices: dict[int, Counter[str]] = {}
         self._slice_ns = FIRST_SLICE_NS
         self._task_count = self._bubble_count = self._iteration_count = self._iterations_of_trainer = 0
-        self._notes: list[tuple[int, list[tuple[_Run, int]]]] = []
+        self._notes: list[tuple[int, list[_Lease]]] = []
         self._noted_count = self._void_epoch = self._trained_at_last_bubble_ns = 0
         self._through_ns = 0  # the last sign of training; 0 while there is none
         self._energy: tuple[int, int] | None = None
@@ -61,7 +67,7 @@ class Ledger:
         self._task_count += 1
         task = self._tasks.pop(record.id, None) or (self._task_count, record.request.name, Counter())
         self._tasks[record.id] = task
-        self._runs[owner] = _Run(task[2], task[0], record.steps, metered_lent_ns=task[2]["lent_ns"])
+        self._runs[owner] = _Run(task[2], task[0], record.steps, metered_used_ns=task[2]["used_ns"])
         if len(self._tasks) > TASKS_KEPT:
             running = {run.number for run in self._runs.values()}
             del self._tasks[next(each for each, kept in self._tasks.items() if kept[0] not in running)]
@@ -104,23 +110,34 @@ class Ledger:
         for end, leases in self._notes:
             closed, self._bubble_count = found[self._bubble_count - first : end - first], end
             bubbles = [each for each in closed if each.epoch != self._void_epoch and each.close_ns > each.open_ns]
-            whole_ns = max(sum(each.close_ns - each.open_ns for each in bubbles), sum(ns for _, ns in leases))
+            bubbles_ns = sum(each.close_ns - each.open_ns for each in bubbles)
+            whole_ns = max(bubbles_ns, sum(lease.lent_ns for lease in leases))
             for bubble in bubbles:
                 length_ns = bubble.close_ns - bubble.open_ns
-                self._book(bubble, [(run, leased_ns * length_ns // whole_ns) for run, leased_ns in leases])
+                parts = [
+                    _Lease(run, lent_ns * length_ns // whole_ns, used_ns * length_ns // whole_ns)
+                    for run, lent_ns, used_ns in leases
+                ]
+                self._book(bubble, parts)
         self._notes = []
 
-    def _take_leases(self) -> list[tuple[_Run, int]]:
+    def book_free_time(self) -> None:
+        """The leases since the last note were of a device with no trainer."""
+        for run, lent_ns, used_ns in self._take_leases():
+            for sums in (self.totals, run.totals):
+                sums.update(free_lent_ns=lent_ns, free_used_ns=used_ns)
+
+    def _take_leases(self) -> list[_Lease]:
         leases = []
         for owner, run in self._runs.items():
             slot = self._page.slot(owner)
-            granted_ns, is_free = slot.granted_ns, slot.host == native.HOST_FREE
-            if granted_ns > run.granted_ns and not run.was_free:  # free host work is granted too, but is no lease
-                leases.append((run, granted_ns - run.granted_ns))
-            run.granted_ns, run.was_free = granted_ns, is_free
+            used_ns, leased_ns = slot.used_ns, slot.leased_ns
+            if (leased_ns, used_ns) != (run.leased_ns, run.used_ns):
+                leases.append(_Lease(run, leased_ns - run.leased_ns, used_ns - run.used_ns))
+            run.leased_ns, run.used_ns = leased_ns, used_ns
         return leases
 
-    def _book(self, bubble: Bubble, leases: list[tuple[_Run, int]]) -> None:
+    def _book(self, bubble: Bubble, leases: list[_Lease]) -> None:
         length_ns, totals, drawn = bubble.close_ns - bubble.open_ns, self.totals, []
         self._through_ns = self._through_ns or bubble.open_ns
         part = self._train_until(bubble.close_ns)
@@ -128,10 +145,11 @@ class Ledger:
         totals["usable_ns"] += max(0, length_ns - UNMEASURED_GATE_MARGIN_NS)
         for sums in (totals, part):
             sums["bubble_ns"] += length_ns
-        for run, lent_ns in leases:
+        for run, lent_ns, used_ns in leases:
             for sums in (totals, part, run.totals):
-                sums["lent_ns"] += lent_ns
-            drawn += [run.number, lent_ns // 1000]
+                sums.update(lent_ns=lent_ns, used_ns=used_ns)
+            if used_ns:
+                drawn += [run.number, used_ns // 1000]
         busy_ns = max(0, totals["trained_ns"] - self._trained_at_last_bubble_ns - length_ns)
         self._trained_at_last_bubble_ns = totals["trained_ns"]
         self._bubbles.append((bubble.open_ns // 1000, length_ns // 1000, busy_ns // 1000, *drawn))
@@ -182,7 +200,7 @@ class Ledger:
                 self.totals["steps"] += new_steps
 
     def book_energy(self, now_ns: int, counter_mj: int | None) -> None:
-        """The whole GPU's while it trains. Its tasks share that by the time that each was lent."""
+        """The whole GPU's while it trains. Its tasks share that by the time that each has used."""
         earlier, self._energy = self._energy, (now_ns, counter_mj) if counter_mj and self._through_ns else None
         if earlier is None or self._energy is None or self._energy[1] < earlier[1]:
             return
@@ -190,10 +208,10 @@ class Ledger:
         self.totals.update(energy_mj=spent_mj, energy_ns=spent_ns)
         if not self._runs:
             self.totals.update(alone_energy_mj=spent_mj, alone_energy_ns=spent_ns)
-        weights = [(run, 1 + run.totals["lent_ns"] - run.metered_lent_ns) for run in self._runs.values()]
+        weights = [(run, 1 + run.totals["used_ns"] - run.metered_used_ns) for run in self._runs.values()]
         whole = sum(weight for _, weight in weights)
         for run, weight in weights:
-            run.metered_lent_ns = run.totals["lent_ns"]
+            run.metered_used_ns = run.totals["used_ns"]
             run.totals.update(energy_mj=spent_mj * weight // whole, energy_ns=spent_ns * weight // whole)
 
     def describe(self) -> dict[str, Any]:
@@ -204,6 +222,6 @@ class Ledger:
         return {"totals": dict(self.totals), "warm_up": self._warm_up, "tasks": tasks}
 
     def timeline(self) -> dict[str, Any]:
-        """A bubble is its start, its length, the training before it, and then pairs of a task's number and time."""
-        slices = [[part["trained_ns"], part["bubble_ns"], part["lent_ns"]] for part in self._slices.values()]
+        """A bubble is its start, its length, the training before it, then pairs of a task's number and time used."""
+        slices = [[part["trained_ns"], part["bubble_ns"], part["used_ns"]] for part in self._slices.values()]
         return {"bubbles_us": list(self._bubbles), "slices_ns": slices}

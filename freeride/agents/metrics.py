@@ -20,10 +20,13 @@ _DEVICE_COUNTERS = (
     ("bubbles", "Waits that the trainer offered", "bubbles", 1),
     ("bubble_seconds", "Time in bubbles", "bubble_ns", 1e-9),
     ("lent_seconds", "Bubble time that side tasks held", "lent_ns", 1e-9),
+    ("used_seconds", "Bubble time in which side tasks had work", "used_ns", 1e-9),
+    ("untrained_used_seconds", "Time in which side tasks had work on the device with no trainer", "free_used_ns", 1e-9),
     ("side_steps", "Steps of all side tasks", "steps", 1),
 )
 _TASK_COUNTERS = (
     ("task_lent_seconds", "Bubble time that the task held", "lent_ns", 1e-9),
+    ("task_used_seconds", "Bubble time in which the task had work", "used_ns", 1e-9),
     ("task_steps", "The task's steps", "steps", 1),
 )
 _DEVICE_GAUGES = (

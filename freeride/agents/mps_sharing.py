@@ -60,6 +60,7 @@ class MpsSharing(Sharing):
         limit_bytes = task.declared_bytes(Memory.GPU) or task.placed.best_room_bytes[Memory.GPU]
         return _task_variables(self._daemon, limit_bytes) | {
             task_environment.SHARING: "mps",
+            "CUDA_VISIBLE_DEVICES": device.id,  # a number would count among the daemon's GPUs
             "PATH": f"{search_path}:{Path(str(shutil.which(mps.CONTROL))).parent}",  # for the supervisor
         }
 

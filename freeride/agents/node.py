@@ -10,13 +10,15 @@ from freeride.agents.device import DeviceAgent
 from freeride.agents.gpu_watch import GpuWatch
 from freeride.agents.lock import AgentLock
 from freeride.agents.options import Options
+from freeride.agents.other_users import CoreWatch
 from freeride.agents.policy import run_limits, scheduler
 from freeride.agents.policy.memory import headroom_bytes
-from freeride.agents.policy.model import Device, DeviceView, Task, Trainer
+from freeride.agents.policy.model import Device, DeviceView, Task, Trainer, Unused
+from freeride.agents.policy.unused import UnusedClock
 from freeride.agents.process import TaskProcess
 from freeride.agents.sharing import Sharing
 from freeride.agents.store_worker import StoreWorker
-from freeride.bus import messages, switch
+from freeride.bus import messages, native, switch
 from freeride.errors import FreeRideError, ProtocolError
 from freeride.store.queue import Claim, Store, UnknownTask
 from freeride.store.records import Memory, Record, State
@@ -40,7 +42,13 @@ class Node:
         self.host = host_memory.Gauge()
         self.agents = {device: DeviceAgent(paths, device, options.max_slowdown) for device in device_ids}
         gpus = [device for device in device_ids if devices.core_of(device) is None]
-        self.watches = {gpu: GpuWatch(self.agents[gpu], options, sharing) for gpu in gpus}
+        self.watches = {gpu: GpuWatch(self.agents[gpu], options, sharing, paths) for gpu in gpus}
+        self._unused_clocks: dict[str, UnusedClock] = {}
+        self._core_watches: dict[str, CoreWatch] = {}
+        if options.lend_unused_ns is not None:
+            self._unused_clocks = {each: UnusedClock(options.lend_unused_ns, monotonic_ns()) for each in device_ids}
+            cores = {device: core for device in device_ids if (core := devices.core_of(device)) is not None}
+            self._core_watches = {device: CoreWatch(core) for device, core in cores.items()}
         totals = {gpu: watch.total_bytes for gpu, watch in self.watches.items()}
         self.scheduler = scheduler.Scheduler(
             [Device(each, totals.get(each)) for each in device_ids], options.max_slowdown
@@ -77,8 +85,10 @@ class Node:
         while True:
             for gpu, watch in self.watches.items():
                 tasks = self.scheduler.devices[gpu].tasks
-                if tasks or self.agents[gpu].trainer is not Trainer.ABSENT:
+                if tasks or self.agents[gpu].trainer is not Trainer.ABSENT or gpu in self._unused_clocks:
                     watch.learn(await asyncio.to_thread(watch.read, [self._processes[task.id] for task in tasks]))
+            for core, core_watch in self._core_watches.items():
+                core_watch.look(has_tasks=bool(self.scheduler.devices[core].tasks))
             self.poll()
             await asyncio.sleep(POLL_INTERVAL_S)
 
@@ -128,16 +138,28 @@ class Node:
             log.info("%s: trainer %s", agent.id, agent.trainer.name.lower())
             if watch and Trainer.ABSENT in (earlier, agent.trainer):
                 watch.forget_the_trainer()
-        view = DeviceView(agent.trainer, None, True, agent.bubble_share, agent.page.fields.longest_ns)
+        unused = self._judge_unused(agent)
+        agent.set_unused(unused is Unused.YES)
+        view = DeviceView(agent.trainer, None, True, agent.bubble_share, agent.page.fields.longest_ns, unused=unused)
+        if unused is Unused.YES:
+            view = dataclasses.replace(view, bubble_share=1.0, longest_bubble_ns=native.FOREVER)
         if watch is None:
             return view
+        if unused is Unused.YES and self.scheduler.devices[agent.id].view.unused is not Unused.YES:
+            watch.forget_the_trainer()  # and the memory of whoever else has used the GPU
         watch.note_the_guards_requests()
         if watch.obstacle:
             self._warn_once(f"{agent.id} is not lent", watch.obstacle)
-        knows_trainer = watch.trainer_memory.is_learned
+        knows_trainer = watch.trainer_memory.is_learned or unused is Unused.YES
         return dataclasses.replace(
             view, room_bytes=watch.room_bytes, knows_trainer=knows_trainer, obstacle=watch.obstacle
         )
+
+    def _judge_unused(self, agent: DeviceAgent) -> Unused:
+        if (clock := self._unused_clocks.get(agent.id)) is None:
+            return Unused.OFF
+        watch = self.watches.get(agent.id) or self._core_watches[agent.id]
+        return clock.observe(monotonic_ns(), agent.trainer is not Trainer.ABSENT, watch.others)
 
     def handle(self, event: scheduler.Event) -> None:
         for command in self.scheduler.handle(event):

@@ -79,6 +79,7 @@ class TaskProcess:
             steps=slot.steps,
             total=slot.total or None,
             granted_ns=granted_ns,
+            used_ns=slot.used_ns,
             gpu_overrun_ns=slot.overrun_ns,
             step_is_overdue=0 < slot.step_due_ns < granted_ns,
             used_bytes=used_bytes,
@@ -160,7 +161,7 @@ class TaskProcess:
         on_gpu = core_of(self._device.id) is None
         environment = {"OMP_NUM_THREADS": str(GPU_TASK_THREADS if on_gpu else 1)} | runs.prepare(claim)
         environment |= {
-            "CUDA_VISIBLE_DEVICES": self._device.id if on_gpu else "",
+            "CUDA_VISIBLE_DEVICES": "",  # on a GPU, the way of sharing names it
             variables.PAGE: str(self._device.page.path),
             variables.OWNER: str(self._owner),
             variables.BACKEND: "cuda" if on_gpu else "cpu",

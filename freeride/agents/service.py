@@ -64,13 +64,16 @@ class _Stopped(Exception):
 
 
 async def _stop_after_the_last_launch(
-    node: Node, launched: launches.Launches, last_of_all: contextlib.ExitStack
+    node: Node, options: Options, launched: launches.Launches, last_of_all: contextlib.ExitStack
 ) -> None:
     while not node.scheduler.is_stopping:
         launched.watch()
         await asyncio.sleep(POLL_INTERVAL_S)
-        is_unused = all(agent.trainer is Trainer.ABSENT for agent in node.agents.values())
-        if is_unused and not node.scheduler.is_stopping and (lock := launched.claim_if_none_is_left()):
+        has_trainer = any(agent.trainer is not Trainer.ABSENT for agent in node.agents.values())
+        has_backlog = options.lend_unused_ns is not None and node.scheduler.unfinished_count > 0
+        if has_trainer or has_backlog or node.scheduler.is_stopping:
+            continue
+        if lock := launched.claim_if_none_is_left():
             last_of_all.enter_context(lock)
             node.handle(Stopping())
 
@@ -120,7 +123,7 @@ async def _serve(
                 if options.cluster_address:
                     group.create_task(membership.keep(node, options.cluster_address))
                 if launched:
-                    group.create_task(_stop_after_the_last_launch(node, launched, last_of_all))
+                    group.create_task(_stop_after_the_last_launch(node, options, launched, last_of_all))
                 log.info("serving %s for %s", ", ".join(device_ids), paths.home)
                 while not node.scheduler.is_stopping or node.scheduler.placed_tasks:
                     await node.until_changed()

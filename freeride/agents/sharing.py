@@ -3,7 +3,7 @@
 from freeride.agents.device import DeviceAgent
 from freeride.agents.policy.model import Task
 from freeride.bus import native
-from freeride.system import devices, mps
+from freeride.system import devices, gpu_numbers, mps
 from freeride.system.paths import Paths
 
 _IN_TURNS = "so tasks get half of each NCCL wait; --sharing mps is the alternative"
@@ -31,4 +31,5 @@ class Sharing:
     def variables(self, device: DeviceAgent, task: Task, search_path: str) -> dict[str, str]:
         """For a task on a GPU. It may block."""
         # Else a daemon that happens to run would take the task in, and its faults would reach the trainer.
-        return {mps.PIPE_VARIABLE: str(self._paths.live / "no-mps")}
+        no_mps = {mps.PIPE_VARIABLE: str(self._paths.live / "no-mps")}
+        return gpu_numbers.variables_that_select(device.id) | no_mps

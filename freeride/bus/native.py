@@ -7,7 +7,7 @@ from ctypes import c_bool, c_int64, c_uint32, c_uint64, c_void_p
 from freeride.errors import FreeRideError
 from freeride.system import binaries
 
-PAGE_VERSION = 4
+PAGE_VERSION = 5
 PAGE_BYTES = 131072
 SLOTS = 8
 BUBBLE_RING = 256
@@ -51,9 +51,8 @@ class LaneFields(ctypes.Structure):
 class SlotFields(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint32, "doorbell host released frozen leases saving"),
-        *_fields(
-            c_uint64, "margin_ns need_ns stopped_ns granted_ns overrun_ns steps total step_due_ns preemption_count"
-        ),
+        *_fields(c_uint64, "margin_ns need_ns stopped_ns granted_ns leased_ns used_ns is_idle"),
+        *_fields(c_uint64, "overrun_ns steps total step_due_ns preemption_count"),
         *_fields(c_uint64, "host_limit_bytes host_bytes host_refused_bytes"),
         *_fields(c_uint64, "gpu_limit_bytes gpu_unseen_bytes gpu_refused_bytes"),
         *_fields(c_uint32, "lease_left has_long_launches stream_changes lane_count slice_us"),
@@ -86,6 +85,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_doorbell_wait": (c_bool, [c_void_p, c_uint32, c_uint64]),
     "fr_doorbell_ring": (None, [c_void_p]),
     "fr_open": (c_uint64, [c_void_p, c_uint32, c_uint64]),
+    "fr_open_free_device": (None, [c_void_p]),
     "fr_announce": (None, [c_void_p]),
     "fr_revise": (None, [c_void_p, c_uint64]),
     "fr_close": (c_uint64, [c_void_p]),

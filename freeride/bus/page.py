@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from freeride.bus import native
 from freeride.errors import ProtocolError
+from freeride.system import durable
 
 _RECENT_BUBBLES = 16
 _FLOCK = struct.Struct("hhqqi")
@@ -80,6 +81,7 @@ class Page:
         pointer = ctypes.c_void_p(ctypes.addressof(self.fields))
         # The C functions of the same names, bound to this page. They are on the trainer's path.
         self.open = functools.partial(core.fr_open, pointer)
+        self._open_free_device = functools.partial(core.fr_open_free_device, pointer)
         self.announce = functools.partial(core.fr_announce, pointer)
         self.revise = functools.partial(core.fr_revise, pointer)
         self.close = functools.partial(core.fr_close, pointer)
@@ -93,13 +95,14 @@ class Page:
     def create(cls, path: Path) -> "Page":
         draft = path.with_name(path.name + ".new")
         draft.unlink(missing_ok=True)
-        with open(draft, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+        with durable.open_private(draft) as file:
             # Reserved now, a full mount fails here and not as a SIGBUS in the trainer.
             os.posix_fallocate(file.fileno(), 0, native.PAGE_BYTES)
             file.write(native.PageFields(version=native.PAGE_VERSION))
         page = cls(draft)
         page.claim(Role.AGENT)
-        page.path = draft.replace(path)
+        durable.publish(draft, path, sync_folder=False)
+        page.path = path
         return page
 
     def claim(self, role: Role) -> bool:
@@ -155,6 +158,21 @@ class Page:
         self.close()
         self.fields.control_at_bubble_ns = 0
         self.begin_control(0)
+
+    def open_if_free(self) -> int | None:
+        """For the agent: offers a device that has no trainer, and returns the epoch. A trainer that comes closes it."""
+        if not self.claim(Role.TRAINER):
+            return None
+        self.start_afresh()
+        self._open_free_device()
+        epoch = self.epoch
+        self.give_up(Role.TRAINER)
+        return epoch
+
+    def close_if_free(self) -> None:
+        if self.claim(Role.TRAINER):
+            self.close()
+            self.give_up(Role.TRAINER)
 
     def clear_slot(self, owner: int) -> None:
         ctypes.memset(ctypes.addressof(self.slot(owner)), 0, ctypes.sizeof(native.SlotFields))

@@ -6,12 +6,13 @@ import shutil
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 
 from freeride.agents import launches
-from freeride.cli import node_commands, output
+from freeride.agents.options import Options
+from freeride.cli import node_commands, other_nodes, output
 from freeride.cli.task_commands import Address
 from freeride.cluster import address as cluster_address
 from freeride.errors import FreeRideError
@@ -31,6 +32,11 @@ def launch(
     sharing: node_commands.SharingMode = node_commands.Sharing.ISOLATED,
     metrics_port: node_commands.MetricsPort = None,
     address: Address = None,
+    lend_unused: node_commands.LendUnused = "off",
+    adapt: Annotated[
+        bool,
+        typer.Option("--adapt", help="Change the pipeline's schedule while a link is slow, as attach(adapt=True)."),
+    ] = False,
 ) -> None:
     """Run a training command with the hooks attached, and start this node's agent if none runs.
 
@@ -39,7 +45,7 @@ def launch(
     Example: freeride launch -- torchrun --nproc-per-node 4 train.py
     """
     options = node_commands.agent_options(
-        max_slowdown, reserve, sharing, metrics_port=metrics_port, address=address or ""
+        max_slowdown, reserve, sharing, metrics_port=metrics_port, address=address or "", lend_unused=lend_unused
     )
     device_ids = _readable(devices.split(",")) if devices else None
     if shutil.which(command[0]) is None:
@@ -49,20 +55,21 @@ def launch(
         paths = Paths.from_environment()
         if os.environ.get("FREERIDE_DIR"):
             os.environ["FREERIDE_DIR"] = str(paths.home)  # the script may change its directory
+        if adapt:
+            os.environ["FREERIDE_ADAPT"] = "1"
         flags = [f"--max-slowdown={max_slowdown}", f"--reserve={reserve}", f"--sharing={sharing}"]
-        flags += [f"--metrics-port={metrics_port}"] * bool(metrics_port)
-        flags += [f"--address={_usable(address)}"]
+        flags += [f"--address={_usable(address)}", f"--lend-unused={lend_unused}"]
+        if metrics_port:
+            flags.append(f"--metrics-port={metrics_port}")
         is_usual = options == node_commands.agent_options("1%", "0", node_commands.Sharing.ISOLATED) and not devices
-        # Other launches may see other GPUs than this one does, and a GPU with no trainer is left alone anyway.
-        served = device_ids or (device_names.all_gpus() if device_names.visible_gpus() else [])
-        flags += [f"--devices={','.join(served)}"] * bool(served)
-        if device_ids != [] and (lock := _join(paths, flags, is_usual)):
-            os.set_inheritable(lock.fileno(), True)
+        served = device_ids or _usual_gpus(options)
+        if device_ids != []:
+            _join(paths, [*flags, f"--devices={','.join(served)}"] if served else flags, is_usual)
+        other_nodes.pass_on([*flags, f"--devices={devices}"] if devices else flags, paths)
         _preload_the_guard(paths)
         if options.use_mps:
             mps.join(paths.mps)
-        search_path = [str(Path(startup.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
+        _put_the_hooks_on_the_path()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the command would inherit that
     try:
@@ -70,6 +77,20 @@ def launch(
     except OSError as error:
         _say(f"cannot run {command[0]}: {error.strerror}")
         raise typer.Exit(NOT_RUNNABLE) from error
+
+
+def _usual_gpus(options: Options) -> list[str]:
+    """Other launches may see other GPUs than this one does, and a GPU with no trainer is left alone anyway."""
+    visible = device_names.visible_gpus()
+    if options.lend_unused_ns is not None:
+        return visible  # not so here, and the others may be another job's
+    return device_names.all_gpus() if visible else []
+
+
+def _put_the_hooks_on_the_path() -> None:
+    folder = str(Path(startup.__file__).parent)
+    others = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, *(path for path in others if path != folder)])
 
 
 def _readable(names: list[str]) -> list[str]:
@@ -105,15 +126,17 @@ def _usable(address: str | None) -> str:
         return ""
 
 
-def _join(paths: Paths, flags: list[str], is_usual: bool) -> BinaryIO | None:
+def _join(paths: Paths, flags: list[str], is_usual: bool) -> None:
+    """The command inherits the lock that keeps the agent there."""
     try:
         lock, has_started = launches.join(paths, flags)
     except (FreeRideError, OSError) as error:
         _say(f"training goes on with no agent: {error}")
-        return None
+        return
+    with lock:
+        os.set_inheritable(os.dup(lock.fileno()), True)
     if not has_started and not is_usual:
         _say("an agent already runs here, and keeps the options that it was started with")
-    return lock
 
 
 def _say(text: str) -> None:

@@ -19,7 +19,7 @@ from freeride.client.connection import Connection
 from freeride.cluster import address as cluster_address
 from freeride.errors import FreeRideError, NoAgent
 from freeride.system.paths import Paths
-from freeride.units import parse_share, parse_size_bytes
+from freeride.units import parse_duration_s, parse_share, parse_size_bytes
 
 
 class Backend(enum.StrEnum):
@@ -43,6 +43,10 @@ Reserve = Annotated[
     str, typer.Option(metavar="SIZE", help="Keep this much more memory free, for what the trainer will need later.")
 ]
 SharingMode = Annotated[Sharing, typer.Option(help="Under mps, a task's GPU fault can end the training.")]
+LendUnused = Annotated[
+    str,
+    typer.Option(metavar="DURATION", help="Run tasks at full speed on a device that no program has used for so long."),
+]
 MetricsPort = Annotated[
     str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there; by default on loopback.")
 ]
@@ -62,10 +66,14 @@ def agent_options(
     for_launches: bool = False,
     metrics_port: str | None = None,
     address: str | None = "",
+    lend_unused: str = "off",
 ) -> Options:
+    if lend_unused != "off" and sharing is Sharing.MPS:
+        raise FreeRideError("--lend-unused needs --sharing isolated: MPS hides who uses a GPU")
     return Options(
         max_slowdown=None if max_slowdown == "off" else parse_share(max_slowdown),
         reserve_bytes=0 if reserve.rstrip("KMGTkmgt") == "0" else parse_size_bytes(reserve),
+        lend_unused_ns=None if lend_unused == "off" else int(parse_duration_s(lend_unused) * 1e9),
         use_mps=sharing is Sharing.MPS,
         for_launches=for_launches,
         cluster_address=cluster_address.chosen(address),
@@ -80,6 +88,7 @@ def agents(
     sharing: SharingMode = Sharing.ISOLATED,
     metrics_port: MetricsPort = None,
     address: Address = None,
+    lend_unused: LendUnused = "off",
     for_launches: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run this node's agent, until Ctrl-C or SIGTERM.
@@ -88,7 +97,7 @@ def agents(
     """
     from freeride.agents import service
 
-    options = agent_options(max_slowdown, reserve, sharing, for_launches, metrics_port, address)
+    options = agent_options(max_slowdown, reserve, sharing, for_launches, metrics_port, address, lend_unused)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     service.run(None if devices is None else devices.split(","), options)
 

@@ -1,7 +1,9 @@
 """`freeride top`: this node's devices and tasks, live."""
 
 import contextlib
+import shutil
 import sys
+import textwrap
 import time
 from collections import Counter, deque
 from typing import Any
@@ -10,7 +12,7 @@ from freeride.bus import control, messages
 from freeride.cli import output, report
 from freeride.errors import NoAgent
 from freeride.report import wording
-from freeride.report.accounts import ratio
+from freeride.report.accounts import is_too_noisy, ratio
 from freeride.store.history_reader import Run
 from freeride.store.records import FINAL_STATES
 from freeride.system.paths import Paths
@@ -20,9 +22,10 @@ REFRESH_S = 1.0
 LOOKS_KEPT = 11
 # A long queue takes the agent a while to describe, and watching must stay a small part of its work.
 MOST_OF_THE_AGENTS_TIME = 0.05
-BAR_CELLS = 20
+BAR_CELLS = 10
+DEVICE_CELLS = 10
 COLOURS = {"█": "blue", "▒": "yellow", "·": "dim"}
-LEGEND = "█ training  ▒ lent  · idle"
+LEGEND = "█ training  ▒ side work  · idle"
 
 
 def top(as_json: output.JsonFlag = False) -> None:
@@ -51,7 +54,7 @@ def _keep_showing(paths: Paths, looks: deque[Run], view: dict[str, Any]) -> None
     lines, asked_s = _lines(view), 0.0
     with Live(screen=True, auto_refresh=False) as screen:
         while True:
-            text = Text("\n".join([*lines[:1], f"{LEGEND}    Ctrl-C leaves", *lines[1:]]), no_wrap=True)
+            text = Text("\n".join([f"{LEGEND}    Ctrl-C leaves", *lines]), no_wrap=True)
             for cell, colour in COLOURS.items():
                 text.highlight_regex(f"{cell}+", colour)
             screen.update(text, refresh=True)
@@ -89,52 +92,90 @@ def _look(paths: Paths, looks: deque[Run]) -> dict[str, Any]:
             "stage": stages.get(device["id"]),
             "bubble_share": ratio(counts["bubble_ns"], counts["trained_ns"]),
             "mean_bubble_ms": ratio(counts["bubble_ns"] / 1e6, counts["bubbles"]),
-            "harvest": ratio(counts["lent_ns"], counts["bubble_ns"]),
+            "lent": ratio(counts["lent_ns"], counts["bubble_ns"]),
+            "harvest": ratio(counts["used_ns"], counts["bubble_ns"]),
             "watts": ratio(counts["energy_mj"] * 1e6, counts["energy_ns"]),
         }
     for task in status["tasks"]:
-        task["lent_s"] = now[task["id"]]["lent_ns"] / 1e9 if task["id"] in now else None
+        task["lent_s"] = None
+        if task["id"] in now:
+            counts = now[task["id"]]
+            task["lent_s"] = (counts["lent_ns"] + counts["free_lent_ns"]) / 1e9
+            task["used_s"] = (counts["used_ns"] + counts["free_used_ns"]) / 1e9
     return dict(status) | {"window_s": (run.updated_ns - earlier.updated_ns) / 1e9 if run and earlier else None}
 
 
 def _bar(device: dict[str, Any]) -> str | None:
     if not device["trainer"] or device["bubble_share"] is None:
-        return "no bubbles yet" if device["trainer"] else "no trainer"
+        return "no bubbles" if device["trainer"] else "no trainer"
     idle = round(min(1.0, device["bubble_share"]) * BAR_CELLS)
-    lent = round(idle * min(1.0, device["harvest"] or 0))
-    return "█" * (BAR_CELLS - idle) + "▒" * lent + "·" * (idle - lent)
+    used = round(idle * min(1.0, device["harvest"] or 0))
+    return "█" * (BAR_CELLS - idle) + "▒" * used + "·" * (idle - used)
+
+
+def _wrapped(text: str, columns: int) -> list[str]:
+    return textwrap.wrap(output.plain(text), columns, subsequent_indent="  ", max_lines=3, placeholder=" …")
+
+
+def _clipped(text: str, cells: int) -> str:
+    from rich.text import Text
+
+    clipped = Text(output.plain(text))
+    clipped.truncate(cells, overflow="ellipsis")
+    return clipped.plain
+
+
+def _device_lines(devices: list[dict[str, Any]], columns: int) -> list[str]:
+    rows, notes = [], []
+    for device in devices:
+        name = device["id"][:DEVICE_CELLS]
+        shares = [wording.percent(device[key]) for key in ("bubble_share", "lent", "harvest")]
+        slowdown = "noisy" if is_too_noisy(device) else wording.percent(device["slowdown"])
+        room = None if device["room_bytes"] is None else format_size(device["room_bytes"])
+        watts = None if device["watts"] is None else f"{device['watts']:.0f}"
+        rows.append([name, device["stage"], _bar(device), *shares, slowdown, room, watts])
+        if note := _note(device):
+            notes += _wrapped(f"{name}: {note}", columns)
+    header = ["DEVICE", "STAGE", "TIME", "IDLE", "LENT", "USED", "SLOWDOWN", "ROOM", "WATTS"]
+    return output.table_lines(header, rows) + notes
+
+
+def _note(device: dict[str, Any]) -> str | None:
+    if device["unhooked"] or not device["trainer"]:
+        return device["unhooked"] or None
+    parts = [] if device["mean_bubble_ms"] is None else [f"bubbles of {device['mean_bubble_ms']:.1f} ms"]
+    if device["slowdown"] is not None:
+        parts.append(f"slowdown {wording.slowdown(device)}")
+    return "; ".join([*parts, device["budget"]])
+
+
+def _task_lines(tasks: list[dict[str, Any]], columns: int) -> list[str]:
+    header = ["TASK", "STATE", "STEPS", "LENT", "USED"]
+    rows = []
+    for task in tasks:
+        state = task["device"][:DEVICE_CELLS] if task["state"] == "running" and task["device"] else task["state"]
+        times = [None if task["lent_s"] is None else wording.duration(task[key]) for key in ("lent_s", "used_s")]
+        rows.append([task["id"], state, format_steps(task["steps"], task["total"]), *times])
+    # The names come last, and take what room is left.
+    first, *lines = output.table_lines([*header, "NAME"], [[*row, "?"] for row in rows])
+    name_column = first.index("NAME")
+    shown = [first]
+    for task, line in zip(tasks, lines, strict=True):
+        shown.append(line[:name_column] + _clipped(task["name"], max(1, columns - name_column)))
+        if task["reason"]:
+            shown.append(_clipped(f"  {task['reason']}", columns))
+    return shown
 
 
 def _lines(view: dict[str, Any]) -> list[str]:
-    def shown(value: float | None, form: str) -> str | None:
-        return None if value is None else format(value, form)
-
+    columns = shutil.get_terminal_size().columns
     states = Counter(task["state"] for task in view["tasks"])
     window = "since the agent started" if view["window_s"] is None else "of the last ten looks"
     tally = ", ".join(f"{count} {state}" for state, count in states.items()) or "none"
-    lines = [f"{'PAUSED. ' * view['paused']}Shares {window}; harvest is time lent. Tasks: {tally}.", ""]
-    lines += output.table_lines(
-        ["DEVICE", "STAGE", "TIME", "IDLE", "BUBBLE MS", "HARVEST", "SLOWDOWN", "ROOM", "WATTS", "NOTE"],
-        (
-            [
-                *(each["id"][:12], each["stage"], _bar(each), wording.percent(each["bubble_share"])),
-                *(shown(each["mean_bubble_ms"], ".1f"), wording.percent(each["harvest"])),
-                wording.slowdown(each),
-                None if each["room_bytes"] is None else format_size(each["room_bytes"]),
-                *(shown(each["watts"], ".0f"), each["unhooked"] or each["budget"] * each["trainer"]),
-            ]
-            for each in view["devices"]
-        ),
-    )
+    paused = "PAUSED. " if view["paused"] else ""
+    lines = _wrapped(f"{paused}Shares {window}; LENT and USED are of the idle time. Tasks: {tally}.", columns)
+    lines += ["", *_device_lines(view["devices"], columns)]
     unfinished = sorted((t for t in view["tasks"] if t["state"] not in FINAL_STATES), key=lambda t: not t["device"])
-    rows = [
-        [
-            *(task["id"], task["name"][:40], task["state"], task["device"] and task["device"][:12]),
-            format_steps(task["steps"], task["total"]),
-            *(None if task["lent_s"] is None else wording.duration(task["lent_s"]), task["reason"] or ""),
-        ]
-        for task in unfinished[: wording.MOST_TASKS_SHOWN]
-    ]
-    if rows:
-        lines += ["", *output.table_lines(["TASK", "NAME", "STATE", "DEVICE", "STEPS", "LENT", "REASON"], rows)]
+    if unfinished:
+        lines += ["", *_task_lines(unfinished[: wording.MOST_TASKS_SHOWN], columns)]
     return lines

@@ -63,7 +63,8 @@ def _account(devices: Sequence[Counter[str]], terms: Terms) -> dict[str, Any]:
     totals, slowed = _summed(devices), slowdown(devices)
     trained_ns, side_ns = totals["trained_ns"], totals["side_ns"]
     lost_ns, least_ns, most_ns = (_lost_ns(totals["shared_ns"], share) for share in slowed.values())
-    gain, low, high = (None if ns is None else (side_ns - ns) / NS_PER_HOUR for ns in (lost_ns, most_ns, least_ns))
+    won_ns = side_ns + totals["free_used_ns"]
+    gain, low, high = (None if ns is None else (won_ns - ns) / NS_PER_HOUR for ns in (lost_ns, most_ns, least_ns))
     net_gain = saving = None
     if lost_ns is not None:
         net_gain = ratio(side_ns - lost_ns, trained_ns - lost_ns)
@@ -77,6 +78,8 @@ def _account(devices: Sequence[Counter[str]], terms: Terms) -> dict[str, Any]:
         "bubble_s": totals["bubble_ns"] / 1e9,
         "bubble_share": ratio(totals["bubble_ns"], trained_ns),
         "lent_s": totals["lent_ns"] / 1e9,
+        "used_s": totals["used_ns"] / 1e9,
+        "untrained_used_s": totals["free_used_ns"] / 1e9,
         "side_steps": totals["steps"],
         "side_work_s": side_ns / 1e9,
         "harvest": ratio(side_ns, totals["bubble_ns"]),
@@ -109,14 +112,15 @@ def _task(task_id: str, name: str, totals: Counter[str]) -> dict[str, Any]:
         "id": task_id,
         "name": name,
         "steps": totals["steps"],
-        "lent_s": totals["lent_ns"] / 1e9,
-        "side_work_s": totals["side_ns"] / 1e9,
+        "lent_s": (totals["lent_ns"] + totals["free_lent_ns"]) / 1e9,
+        "used_s": (totals["used_ns"] + totals["free_used_ns"]) / 1e9,
+        "side_work_s": (totals["side_ns"] + totals["free_used_ns"]) / 1e9,
         "side_work_from": "steps" if totals["is_timed"] else "lent time",
     }
 
 
 def settle(runs: Sequence[Run], terms: Terms) -> dict[str, Any]:
-    """`runs` are newest first, and so are the tasks."""
+    """`runs` are newest first. So are the tasks in the result, whose ids begin with the time of their submission."""
     newest: dict[tuple[str, str], Device] = {}
     by_device: dict[tuple[str, str], Counter[str]] = {}
     by_task: dict[tuple[str, str], Counter[str]] = {}
@@ -124,12 +128,14 @@ def settle(runs: Sequence[Run], terms: Terms) -> dict[str, Any]:
         for device in run.devices:
             newest.setdefault((run.node, device.id), device)
             totals = by_device.setdefault((run.node, device.id), Counter())
-            totals.update(device.totals, side_ns=device.totals["lent_ns"])
-            for work in reversed(device.tasks):
+            totals.update(device.totals, side_ns=device.totals["used_ns"])
+            for work in device.tasks:
                 own, step_s = work.totals, terms.step_s.get(work.id, terms.step_s.get(work.name))
                 is_timed = bool(step_s and own["steps"])
-                side_ns = int(own["steps"] * step_s * 1e9) if step_s and is_timed else own["lent_ns"]
-                totals["side_ns"] += side_ns - own["lent_ns"]
+                side_ns = own["used_ns"]
+                if step_s and is_timed:  # some of the steps may have been taken with no trainer, at full speed
+                    side_ns = max(0, int(own["steps"] * step_s * 1e9) - own["free_used_ns"])
+                totals["side_ns"] += side_ns - own["used_ns"]
                 task = by_task.setdefault((work.id, work.name), Counter())
                 task.update(own, side_ns=side_ns, is_timed=is_timed)
                 if (watts := _alone_watts(device)) is not None:
@@ -146,5 +152,5 @@ def settle(runs: Sequence[Run], terms: Terms) -> dict[str, Any]:
         "until_s": max((run.updated_ns / 1e9 for run in runs), default=None),
         "total": _account(list(by_device.values()), terms),
         "devices": devices,
-        "tasks": [_task(*key, totals) for key, totals in by_task.items()],
+        "tasks": [_task(*key, by_task[key]) for key in sorted(by_task, reverse=True)],
     }

@@ -1,5 +1,6 @@
 """The accounts and the gain estimate in words, for the terminal and the page. Each of those escapes the text itself."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,21 +30,19 @@ def percent(share: float | None) -> str | None:
 
 
 def duration(seconds: float) -> str:
-    size = abs(seconds)
-    return (
-        f"{seconds / 3600:,.1f} h" if size >= 3600 else f"{seconds / 60:.1f} min" if size >= 120 else f"{seconds:.1f} s"
-    )
+    if abs(seconds) >= 3600:
+        return f"{seconds / 3600:,.1f} h"
+    if abs(seconds) >= 120:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.1f} s"
 
 
 def energy(joules: float) -> str:
-    size = abs(joules)
-    return (
-        f"{joules / 3.6e6:,.2f} kWh"
-        if size >= 3.6e6
-        else f"{joules / 3600:.1f} Wh"
-        if size >= 1000
-        else f"{joules:.3g} J"
-    )
+    if abs(joules) >= 3.6e6:
+        return f"{joules / 3.6e6:,.2f} kWh"
+    if abs(joules) >= 1000:
+        return f"{joules / 3600:.1f} Wh"
+    return f"{joules:.3g} J"
 
 
 def slowdown(account: dict[str, Any]) -> str | None:
@@ -55,11 +54,14 @@ def slowdown(account: dict[str, Any]) -> str | None:
 
 
 def _figure(number: float) -> str:
-    return f"{number:,.2f}" if abs(number) >= 0.1 or not number else f"{number:.{1 - int(f'{number:e}'[-3:])}f}"
+    """With two decimals, or as many as two significant digits need."""
+    decimals = max(2, 1 - math.floor(math.log10(abs(number)))) if number else 2
+    return f"{number:,.{decimals}f}"
 
 
 def _dollars(amount: float) -> str:
-    return f"{'-' * (amount < 0)}${_figure(abs(amount))}"
+    sign = "-" if amount < 0 else ""
+    return f"{sign}${_figure(abs(amount))}"
 
 
 def _known(show: Callable[[Any], str], value: Any) -> str | None:
@@ -83,7 +85,8 @@ def _headline(total: dict[str, Any], unit: str) -> list[str]:
     lines = [
         f"Idle: {percent(total['bubble_share'] or 0)} of {duration(total['trained_s'])} of {unit} time in training."
     ]
-    side_work = f"Won: {_figure(total['side_work_s'] / 3600)} {unit} hours of side work, before its cost."
+    side_hours = (total["side_work_s"] + total["untrained_used_s"]) / 3600
+    side_work = f"Won: {_figure(side_hours)} {unit} hours of side work, before its cost."
     if total["net_gain_hours"] is None:
         advice = "It takes about 90 iterations beside a task, with a budget."
         lines += [side_work, f"Cost: unknown, and so is the net gain. {advice}"]
@@ -92,13 +95,18 @@ def _headline(total: dict[str, Any], unit: str) -> list[str]:
         lines += [side_work, f"Cost: too noisy to tell, and so is the net gain. {advice}"]
     else:
         low, high = (_figure(total[f"net_gain_hours_{end}"]) for end in ("low", "high"))
-        won = f"Net gain: {_figure(total['net_gain_hours'])} {unit} hours" + f" ({low} to {high})" * (low != high)
+        won = f"Net gain: {_figure(total['net_gain_hours'])} {unit} hours"
+        if low != high:
+            won += f" ({low} to {high})"
         won += f", {percent(total['net_gain'] or 0)} of the training's"
         lines.append(won + (f", or {money}." if (money := _known(_dollars, total["net_gain_dollars"])) else "."))
         cost = f"a slowdown of {slowdown(total)} beside tasks, {duration(total['lost_s'])} of {unit} time"
         lines.append(f"Cost: {'no side task ran' if total['slowdown'] is None else cost}.")
         if total["slowdown"] is not None and total["net_gain_hours_low"] < 0 < total["net_gain_hours_high"]:
             lines.append("It is too early to tell a gain from a loss: the interval narrows as the training goes on.")
+    if total["untrained_used_s"]:
+        spent = duration(total["untrained_used_s"])
+        lines.append(f"Of the side work, {spent} ran with no trainer. That counts in the hours, and in no percentage.")
     if total["paper_saving"] is not None and not is_too_noisy(total):
         lines.append(f"The paper's saving, net of slowdown: {percent(total['paper_saving'])} of the training's bill.")
     if total["energy_j"] is not None:
@@ -118,7 +126,8 @@ def of_accounts(report: dict[str, Any]) -> Summary:
     devices = [
         [
             *(each["node"], each["id"][:12], each["stage"], duration(each["trained_s"])),
-            *(percent(each["bubble_share"]), duration(each["side_work_s"]), percent(each["harvest"])),
+            *(percent(each["bubble_share"]), duration(each["lent_s"]), duration(each["side_work_s"])),
+            percent(each["harvest"]),
             *(slowdown(each), None if is_too_noisy(each) else percent(each["net_gain"])),
             _known(energy, each["energy_j"]),
         ]
@@ -126,23 +135,25 @@ def of_accounts(report: dict[str, Any]) -> Summary:
     ]
     tasks = [
         [
-            *(each["id"], each["name"], each.get("state"), each["steps"], duration(each["side_work_s"])),
+            *(each["id"], each["name"], each.get("state"), each["steps"]),
+            *(duration(each[key]) for key in ("lent_s", "used_s", "side_work_s")),
             *(_task_energy(each, "energy_j"), _task_energy(each, "extra_energy_j"), each.get("last_output")),
         ]
         for each in report["tasks"][:MOST_TASKS_SHOWN]
     ]
-    header = ["NODE", "DEVICE", "STAGE", "TRAINED", "IDLE", "SIDE WORK", "HARVEST", "SLOWDOWN", "NET GAIN", "ENERGY"]
-    task_header = ["TASK", "NAME", "STATE", "STEPS", "SIDE WORK", "WHOLE GPU", "EXTRA ENERGY", "LAST OUTPUT"]
+    header = ["NODE", "DEVICE", "STAGE", "TRAINED", "IDLE", "LENT", "SIDE WORK", "HARVEST", "SLOWDOWN", "NET GAIN"]
+    header += ["ENERGY"]
+    task_header = ["TASK", "NAME", "STATE", "STEPS", "LENT", "USED", "SIDE WORK", "WHOLE GPU", "EXTRA ENERGY"]
+    task_header += ["LAST OUTPUT"]
     tables = [_without_empty_columns(t) for t in (Table(header, devices), Table(task_header, tasks)) if t.rows]
     notes = [
-        f"From {moment(report['from_s'])} to {moment(report['until_s'])}.",
-        "Measured: training, bubble and lent time, steps, and any slowdown (with its 95% interval) or energy.",
+        f"From {moment(report['from_s'])} to {moment(report['until_s'])}. The newest task comes first.",
+        "Measured: time in training, in bubbles, lent and used; steps; any slowdown (with its 95% interval) or energy.",
         "Unknown: what the hooks themselves cost, since the control iterations have them too.",
     ]
     if any(task["side_work_from"] == "lent time" for task in report["tasks"]):
-        notes[2:2] = [
-            "Estimated: side work is the time lent, as if at full speed. Harvest and gain follow. See --step-time."
-        ]
+        estimate = "Estimated: side work is the time lent that a task had work for, as if at full speed."
+        notes.insert(2, f"{estimate} Harvest and gain follow. See --step-time.")
     if report["total"]["energy_j"] is not None:
         notes.append("Extra energy is estimated against the power drawn while the device trained with no task.")
     if (hidden := len(report["tasks"]) - MOST_TASKS_SHOWN) > 0:

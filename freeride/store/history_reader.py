@@ -22,12 +22,12 @@ class Bubble(NamedTuple):
     open_us: int  # by the wall clock
     length_us: int
     busy_before_us: int
-    lent_us: list[tuple[int, int]]  # by a task's number
+    used_us: list[tuple[int, int]]  # by a task's number
 
     def leases(self) -> Iterator[tuple[int, int, int]]:
         """A task's number, start and length. Only lengths are counted, so they are laid out from the bubble's start."""
         start_us = self.open_us
-        for number, length_us in self.lent_us:
+        for number, length_us in self.used_us:
             yield number, start_us, length_us
             start_us += length_us
 
@@ -35,7 +35,7 @@ class Bubble(NamedTuple):
 class Slice(NamedTuple):
     trained_ns: int
     bubble_ns: int
-    lent_ns: int
+    used_ns: int
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,15 @@ def _counts(fields: dict[str, Any]) -> Counter[str]:
     return Counter({name: int(float(value)) if value >= 2**63 else int(value) for name, value in fields.items()})
 
 
-def _bubble(offset_us: int, open_us: int, length_us: int, busy_us: int, *lent: int) -> Bubble:
-    pairs = [(int(number), int(lent_us)) for number, lent_us in zip(lent[::2], lent[1::2], strict=True)]
+def _totals(fields: dict[str, Any]) -> Counter[str]:
+    totals = _counts(fields)
+    if "lent_ns" in totals:
+        totals.setdefault("used_ns", totals["lent_ns"])  # format 1 did not tell the two apart
+    return totals
+
+
+def _bubble(offset_us: int, open_us: int, length_us: int, busy_us: int, *used: int) -> Bubble:
+    pairs = [(int(number), int(used_us)) for number, used_us in zip(used[::2], used[1::2], strict=True)]
     return Bubble(int(open_us) + offset_us, int(length_us), int(busy_us), pairs)
 
 
@@ -100,11 +107,11 @@ def _device(fields: dict[str, Any], timeline: dict[str, Any], offset_us: int) ->
         id=str(fields["id"]),
         **{name: optional(name, str) for name in ("name", "unhooked")},
         **{name: optional(name, int) for name in ("stage", "room_bytes", "host_room_bytes", "trainer_peak_bytes")},
-        totals=_counts(fields["totals"]),
+        totals=_totals(fields["totals"]),
         warm_up=_counts(fields["warm_up"]),
         sorted_ns=int(profile.get("bubble_ns", 0)),
         kinds={kind: _counts(counts) for kind, counts in profile.get("kinds", {}).items()},
-        tasks=[Work(str(t["id"]), int(t["number"]), str(t["name"]), _counts(t["totals"])) for t in fields["tasks"]],
+        tasks=[Work(str(t["id"]), int(t["number"]), str(t["name"]), _totals(t["totals"])) for t in fields["tasks"]],
         bubbles=[_bubble(offset_us, *each) for each in timeline.get("bubbles_us", [])],
         slices=[Slice(*map(int, each)) for each in timeline.get("slices_ns", [])],
     )
@@ -112,7 +119,7 @@ def _device(fields: dict[str, Any], timeline: dict[str, Any], offset_us: int) ->
 
 def read(path: Path, *, with_timelines: bool = True) -> Run:
     try:
-        fields = durable.read_json(path, FORMAT_VERSION)
+        fields = durable.read_checked(path, dict.fromkeys((1, FORMAT_VERSION), dict[str, Any]))
         timelines = fields.get("timelines", {}) if with_timelines else {}
         offset_us = int(fields["clock_offset_ns"]) // 1000
         devices = [_device(each, timelines.get(each["id"], {}), offset_us) for each in fields["devices"]]
@@ -132,7 +139,8 @@ def load(directory: Path, live: Run | None = None, since_ns: int = 0) -> tuple[l
         require_private(directory)
         for entry in os.scandir(directory):
             with contextlib.suppress(FileNotFoundError):
-                files += [(entry.stat().st_mtime_ns, entry.path)] * entry.name.endswith(".json")
+                if entry.name.endswith(".json"):
+                    files.append((entry.stat().st_mtime_ns, entry.path))
     for _, path in sorted(files, reverse=True):
         try:
             with contextlib.suppress(FileNotFoundError):  # an agent has just pruned it

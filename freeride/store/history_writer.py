@@ -15,7 +15,7 @@ from typing import Any
 from freeride.system import durable
 from freeride.system.paths import Paths, make_private
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_BYTES = 64 * 2**20
 BLOCK_BYTES = 4096
 PRUNE_EVERY_S = 600

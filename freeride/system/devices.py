@@ -23,6 +23,11 @@ class GpuMemory(NamedTuple):
     free_bytes: int
 
 
+class DriverVersions(NamedTuple):
+    driver: str
+    cuda_major: int
+
+
 def core_of(device: str) -> int | None:
     """None for a GPU."""
     return int(device[4:]) if device.startswith("cpu:") else None
@@ -96,8 +101,22 @@ def _nvml() -> Any:
     return pynvml
 
 
+def driver_versions() -> DriverVersions | None:
+    if (nvml := _nvml()) is None:
+        return None
+    with contextlib.suppress(nvml.NVMLError):
+        return DriverVersions(nvml.nvmlSystemGetDriverVersion(), nvml.nvmlSystemGetCudaDriverVersion() // 1000)
+    return None
+
+
 def all_gpus() -> list[str]:
     return [uuid for uuid in _gpus_by_number() if uuid != _UNREADABLE]
+
+
+def number_of(gpu: str) -> int | None:
+    """As nvidia-smi has it, whatever CUDA_VISIBLE_DEVICES says."""
+    gpus = _gpus_by_number()
+    return gpus.index(gpu) if gpu in gpus else None
 
 
 def _gpus_by_number() -> list[str]:
@@ -112,10 +131,10 @@ def _gpus_by_number() -> list[str]:
     return gpus
 
 
-def _query(function: str, uuid: str) -> Any:
+def _query(function: str, uuid: str, *arguments: object) -> Any:
     nvml = _nvml()
     try:
-        return getattr(nvml, function)(nvml.nvmlDeviceGetHandleByUUID(uuid))
+        return getattr(nvml, function)(nvml.nvmlDeviceGetHandleByUUID(uuid), *arguments)
     except nvml.NVMLError:
         return None
 
@@ -133,6 +152,12 @@ def gpu_is_exclusive(uuid: str) -> bool:
 def gpu_memory(uuid: str) -> GpuMemory | None:
     memory = _query("nvmlDeviceGetMemoryInfo", uuid)
     return memory and GpuMemory(memory.total, memory.free)
+
+
+def gpu_driver_bytes(uuid: str) -> int:
+    """What the driver keeps for itself, which is never free."""
+    memory = _query("nvmlDeviceGetMemoryInfo", uuid, _nvml().nvmlMemory_v2)
+    return int(memory.reserved) if memory else 0
 
 
 def gpu_process_bytes(uuid: str) -> dict[int, int]:

@@ -40,7 +40,7 @@ class Daemon:
         """The server of each client, by pid. None if it does not answer."""
         pairs = (ctypes.c_int * 2 * _MOST_CLIENTS)()
         count = self._call("fr_mps_clients", ctypes.c_int, pairs, _MOST_CLIENTS)
-        return None if count < 0 else dict(pairs[:count])
+        return None if count < 0 else {pair[0]: pair[1] for pair in pairs[:count]}
 
     def end_client(self, pid: int) -> bool:
         """Whether the process may now be killed. With work in flight, that could hang every other client."""

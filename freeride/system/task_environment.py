@@ -20,6 +20,9 @@ OVERRUNS = "FREERIDE_OVERRUNS"
 SHARING = "FREERIDE_SHARING"
 RUN = "FREERIDE_RUN"
 GUARD = "FREERIDE_GUARD"  # a launched trainer's: the directory in which its guard finds the pages
+# A launched command's. DeepSpeed hands every variable whose name begins with PYTHON to its other nodes.
+LAUNCH = "PYTHON_FREERIDE_LAUNCH"
+LAUNCHED_ON = "FREERIDE_LAUNCHED_ON"
 STEP_LIMIT = "FREERIDE_STEP_LIMIT"  # the user's
 
 # With these, a task submitted from inside a training job would try to join that job's process group.
@@ -28,7 +31,7 @@ _LAUNCHER = re.compile(
     r"|(TORCHELASTIC|OMPI|PMI|PMIX|MV2_COMM_WORLD)_.*|SLURM_(PROCID|LOCALID|NODEID|NTASKS.*|NPROCS)|FREERIDE_DEVICE"
 )
 _OURS = {PAGE, OWNER, TASK_DIR, ATTEMPT, BACKEND, GATED, ERROR_FILE, CHECKPOINT_DIR}
-_OURS |= {OVERRUNS, SHARING, RUN, SHARD, SHARDS_DIR, GUARD}
+_OURS |= {OVERRUNS, SHARING, RUN, SHARD, SHARDS_DIR, GUARD, LAUNCH, LAUNCHED_ON}
 
 
 def inheritable(environment: Mapping[str, str]) -> dict[str, str]:

@@ -127,8 +127,8 @@ static uint32_t choose_owner(fr_page *page, uint32_t epoch, uint64_t now_ns, boo
         if (!may_have(page, word_of(epoch, owner), now_ns)) continue;
         fr_slot *slot = fr_slot_of(page, owner);
         uint64_t need_ns = slot->need_ns;
-        if ((need_ns || slot->host != FR_HOST_FREE) && is_long_enough(page, word_of(epoch, owner), need_ns, now_ns))
-            return owner;
+        bool has_work = need_ns || (slot->host != FR_HOST_FREE && !slot->is_idle);
+        if (has_work && is_long_enough(page, word_of(epoch, owner), need_ns, now_ns)) return owner;
         if (!fallback && !must_use) fallback = owner;
     }
     return fallback;
@@ -157,6 +157,11 @@ uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {
     return now_ns;
 }
 
+void fr_open_free_device(fr_page *page) {
+    page->forecast_end_ns = page->takes_turns = 0;
+    page->word = word_of(fr_epoch(page->word) | 1, FR_NOBODY);
+}
+
 void fr_announce(fr_page *page) {
     uint32_t owner = fr_owner(page->word);
     if (is_task(owner)) announce_lease(page, owner);
@@ -181,10 +186,13 @@ uint64_t fr_close(fr_page *page) {
     if (epoch % 2 == 0) return 0;
     uint64_t now_ns = fr_now_ns();
     fr_bubble *bubble = &page->bubbles[page->bubble_count % FR_BUBBLE_RING];
-    uint64_t length_ns = now_ns - bubble->open_ns;
-    bubble->close_ns = now_ns;
-    page->bubble_total_ns += length_ns;
-    page->bubble_count++;
+    uint64_t length_ns = 0;
+    if (bubble->epoch == epoch) { /* else it was the agent that had opened the device */
+        length_ns = now_ns - bubble->open_ns;
+        bubble->close_ns = now_ns;
+        page->bubble_total_ns += length_ns;
+        page->bubble_count++;
+    }
     /* Usually the lease has already ended, and the trainer pays for no system call. */
     if (is_task(owner)) fr_doorbell_ring(&fr_slot_of(page, owner)->doorbell);
     return length_ns;
@@ -213,7 +221,7 @@ bool fr_revoke(fr_page *page, uint64_t word) {
     return true;
 }
 
-static void pass_on(fr_page *page, uint64_t word) {
+void fr_pass_on(fr_page *page, uint64_t word) {
     uint32_t owner = choose_owner(page, fr_epoch(word), fr_now_ns(), true);
     if (owner && owner != fr_owner(word) && fr_revoke(page, word)) fr_grant(page, fr_epoch(word), owner, 0);
 }
@@ -236,7 +244,7 @@ bool fr_await_lease(fr_page *page, uint32_t owner, uint64_t need_ns, bool park, 
             if ((may_run = ++late_wakes > MOST_LATE_WAKES)) break;
         }
         if (park) slot->host = FR_HOST_PARKED;
-        if (park && holds) pass_on(page, word);
+        if (park && holds) fr_pass_on(page, word);
         if (!fr_doorbell_wait(&slot->doorbell, seen, deadline_ns) || fr_now_ns() >= deadline_ns) break;
     }
     slot->need_ns = 0;

@@ -1,8 +1,8 @@
 /* The page that a trainer, its agent and the side tasks of one device share.
  *
  * `word` is the truth about the device: an epoch in the high half (odd while the trainer offers a
- * bubble) and the owner in the low half, which is what a gated GPU stream waits on. Only the trainer
- * changes the epoch. Everyone else changes the owner alone, by compare-and-swap, so a late grant
+ * bubble) and the owner in the low half, which is what a gated GPU stream waits on. Only the holder of
+ * the trainer's lock changes the epoch. Everyone else changes the owner alone, by compare-and-swap, so a late grant
  * always loses against a close. Nobody ever waits for another process here.
  *
  * Every other field has one writer, named beside it. freeride/bus/native.py mirrors this layout.
@@ -17,7 +17,7 @@
 
 #define FR_EXPORT __attribute__((visibility("default")))
 
-#define FR_PAGE_VERSION 4u
+#define FR_PAGE_VERSION 5u
 #define FR_PAGE_BYTES 131072u
 #define FR_SLOTS 8u
 #define FR_BUBBLE_RING 256u
@@ -102,7 +102,10 @@ typedef struct {
     _Atomic uint64_t margin_ns;  /* agent: how long before a forecast end the lease stops */
     _Atomic uint64_t need_ns;  /* task: the lease that it waits for, 0 if it does not wait */
     _Atomic uint64_t stopped_ns;  /* supervisor: time spent under SIGSTOP */
-    _Atomic uint64_t granted_ns;  /* supervisor: time in leases and in free host work */
+    _Atomic uint64_t granted_ns;  /* supervisor: time in which the task's host could run */
+    _Atomic uint64_t leased_ns;   /* supervisor: the part of that in its own leases */
+    _Atomic uint64_t used_ns;     /* supervisor: the part of that in which it had work for the device */
+    _Atomic uint64_t is_idle;     /* supervisor: it has none now, so tasks that have some go first */
     _Atomic uint64_t overrun_ns;  /* supervisor: how long the GPU's present work has run outside leases */
     _Atomic uint64_t steps;       /* task */
     _Atomic uint64_t total;       /* task: 0 if unknown */
@@ -201,6 +204,8 @@ FR_EXPORT uint64_t fr_page_struct_bytes(void);
 /* Trainer. Calls to these never overlap. */
 /* Offers the device if the epoch is still `ticket`. Returns the time, or 0 if a close came first. */
 FR_EXPORT uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns);
+/* For the agent, on a device with no trainer. That is no bubble, and a trainer that comes ends it with fr_close. */
+FR_EXPORT void fr_open_free_device(fr_page *page);
 /* Wakes the task that fr_open made the owner. On a shared core, that should be the trainer's last act. */
 FR_EXPORT void fr_announce(fr_page *page);
 /* Replaces the open bubble's forecast, and any short lease, by a better-informed end. */
@@ -218,6 +223,8 @@ FR_EXPORT uint32_t fr_choose_owner(fr_page *page, uint32_t epoch);
 FR_EXPORT bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns);
 /* Agent and supervisor. Ends the lease that `word` describes, if it still stands. */
 FR_EXPORT bool fr_revoke(fr_page *page, uint64_t word);
+/* Supervisor and task. Moves the lease that `word` describes to the first task in the run queue that can use it. */
+void fr_pass_on(fr_page *page, uint64_t word);
 uint64_t fr_lease_end_ns(fr_page *page, uint64_t word);
 
 /* Task. Sleeps until it holds a lease with `need_ns` left, or most of the longest bubble if none is

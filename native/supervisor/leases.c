@@ -4,6 +4,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "activity.h"
 #include "controls.h"
 #include "preemption.h"
 #include "slices.h"
@@ -19,6 +20,8 @@
 /* A stream that only waits for another one, held at the gate, moves within this much of a lease. */
 #define STUCK_AFTER_NS 10000000u
 #define LEAST_LEFT_NS 150000u
+/* An idle task that finds work in another's lease is noticed within this time. */
+#define LOOK_AT_THE_IDLE_NS 2000000u
 
 typedef struct {
     uint64_t at_ns, leased_ns, outside_ns, signature;
@@ -47,10 +50,20 @@ void let_the_host_run(fr_slot *slot, bool must_run) {
 
 static uint64_t earlier(uint64_t a_ns, uint64_t b_ns) { return a_ns < b_ns ? a_ns : b_ns; }
 
-/* Books the time since the last call, and notes what the task has from now on. */
+/* Books the time since the last call to account(). Returns whether the task has found work, or has run out of it. */
+static bool book_the_time(enforcer *self, uint64_t now_ns) {
+    const accounts *books = &self->books;
+    uint64_t ran_ns = books->held_lease || books->ran_freely ? now_ns - books->at_ns : 0;
+    uint64_t leased_ns = books->ran_freely ? 0 : ran_ns;
+    self->slot->granted_ns += ran_ns;
+    self->slot->leased_ns += leased_ns;
+    enum activity_source source = self->gated ? ACTIVITY_OF_THE_GPU : ACTIVITY_UNSEEN;
+    return activity_update(self->slot, self->on_core ? ACTIVITY_OF_THE_CORE : source, ran_ns, leased_ns);
+}
+
+/* Follows how long the GPU's present work has run outside leases, and notes what the task has from now on. */
 static void account(fr_slot *slot, accounts *books, uint64_t now_ns, bool holds, bool runs_freely) {
     uint64_t spent_ns = now_ns - books->at_ns;
-    if (books->held_lease || books->ran_freely) slot->granted_ns += spent_ns;
     progress seen = progress_read(slot);
     if (!books->gpu_busy || seen.signature != books->signature) {
         *books = (accounts){0};
@@ -118,15 +131,29 @@ static uint64_t between_leases(enforcer *self, uint64_t now_ns, bool barred) {
     return slices_between_leases(self->page, slot, self->ended, barred, now_ns);
 }
 
+/* The host of an idle task runs in the others' leases, or it could never find new work. Returns until when, or 0. */
+static uint64_t stands_by_until_ns(enforcer *self, uint64_t word, uint64_t now_ns) {
+    uint32_t holder = fr_owner(word);
+    if (!self->slot->is_idle || holder == FR_NOBODY || holder == self->owner || holder > FR_SLOTS) return 0;
+    uint64_t end_ns = fr_lease_end_ns(self->page, word);
+    return end_ns > now_ns ? end_ns : 0;
+}
+
+/* For each start and end of a lease. The trainer wakes only the owner's supervisor. */
+static void wake_the_idle(enforcer *self) {
+    for (fr_slot *other = self->page->slots; other < self->page->slots + FR_SLOTS; other++)
+        if (other != self->slot && other->is_idle && other->supervisor_pid) fr_doorbell_ring(&other->doorbell);
+}
+
 /* Stops or resumes the task's processes. Returns when to look again. */
-static uint64_t hold_the_host(enforcer *self, uint64_t now_ns, bool holds, bool barred) {
+static uint64_t hold_the_host(enforcer *self, uint64_t now_ns, bool has_a_turn, bool barred) {
     fr_slot *slot = self->slot;
     uint32_t host = slot->host;
     uint64_t stop_queueing_ns = self->gated ? controls_stop_queueing_ns(self->page, now_ns) : FR_FOREVER;
     bool empties_its_queue = now_ns >= stop_queueing_ns && !slot->saving;
     /* A parked task needs no signal, but on a lent core its children do. */
     bool would_run = host == FR_HOST_HELD || (host == FR_HOST_PARKED && self->on_core && tree_size() > 1);
-    bool may_run = !empties_its_queue && (holds || !(barred || would_run));
+    bool may_run = !empties_its_queue && (has_a_turn || !(barred || would_run));
     if (may_run || slot->released || host_must_run) {
         if (self->stopped_at_ns) {
             slot->stopped_ns += now_ns - self->stopped_at_ns;
@@ -153,6 +180,7 @@ void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core) {
         if (slot->memory_request == FR_MEMORY_WANTED) kill(getpid(), SIGCHLD); /* wakes the main thread */
         if (holds) {
             if (!self.held_word && gated) controls_measure_queue(slot);
+            if (word != self.held_word) wake_the_idle(&self);
             self.held_word = word;
             self.lease_end_ns = fr_lease_end_ns(page, word);
             if (now_ns >= self.lease_end_ns || barred) {
@@ -161,14 +189,22 @@ void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core) {
             }
         } else if (self.held_word) {
             after_lease(&self, now_ns);
+            wake_the_idle(&self);
             self.held_word = 0;
         }
 
         uint64_t wake_ns = holds ? during_lease(&self, word, now_ns) : between_leases(&self, now_ns, barred);
-        wake_ns = earlier(wake_ns, hold_the_host(&self, now_ns, holds, barred));
-        bool runs_freely = slot->host == FR_HOST_FREE && !self.stopped_at_ns;
+        uint64_t standby_end_ns = barred ? 0 : stands_by_until_ns(&self, word, now_ns);
+        wake_ns = earlier(wake_ns, hold_the_host(&self, now_ns, holds || standby_end_ns, barred));
+        bool has_changed = book_the_time(&self, now_ns);
+        bool runs_freely = (slot->host == FR_HOST_FREE || standby_end_ns) && !self.stopped_at_ns;
         account(slot, &self.books, now_ns, holds, runs_freely);
-        if (holds || runs_freely) wake_ns = earlier(wake_ns, now_ns + ACCOUNT_EVERY_NS);
+        if (has_changed || (holds && slot->is_idle)) fr_pass_on(page, word);
+        if (has_changed) continue;
+
+        if (runs_freely) wake_ns = earlier(wake_ns, now_ns + ACCOUNT_EVERY_NS);
+        if (holds) wake_ns = earlier(wake_ns, now_ns + ACTIVITY_LOOK_NS);
+        if (standby_end_ns) wake_ns = earlier(wake_ns, earlier(standby_end_ns, now_ns + LOOK_AT_THE_IDLE_NS));
         uint64_t control_until_ns = page->control_until_ns;
         if (control_until_ns > now_ns) wake_ns = earlier(wake_ns, control_until_ns);
         fr_doorbell_wait(&slot->doorbell, seen, wake_ns);

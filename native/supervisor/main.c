@@ -24,6 +24,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "activity.h"
 #include "contexts.h"
 #include "ending.h"
 #include "leases.h"
@@ -163,6 +164,7 @@ static int supervise(pid_t task, int signals) {
             size_t size = tree_size();
             tree_rescan();
             if (size != tree_size()) fr_doorbell_ring(&slot->doorbell);
+            activity_note_processes();
             memory_forget_the_dead(slot);
             rescan_ns = fr_now_ns() + RESCAN_MS * 1000000u;
         }

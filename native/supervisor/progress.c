@@ -12,6 +12,7 @@ progress progress_read(fr_slot *slot) {
         /* With no mark behind it, the work is forecast to be short, and nothing will say when it has ended. */
         bool is_followed = fr_us_between(mark, lane->marked_us) != 0;
         seen.signature += mark;
+        seen.launched_us += lane->queued_us;
         if (!is_waiting && !is_followed) continue;
         seen.open++;
         seen.queued_ns += (uint64_t)fr_us_between(mark, lane->queued_us) * 1000;

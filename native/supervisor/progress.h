@@ -7,6 +7,7 @@
 typedef struct {
     uint64_t signature; /* it changes whenever the GPU writes a mark */
     uint64_t queued_ns; /* forecast work that the GPU has not come to */
+    uint32_t launched_us; /* forecast work that was ever queued; it wraps around */
     /* Counts of lanes. An open one has a mark queued that the GPU has not passed. */
     unsigned open, waiting, waiting_elsewhere, running, running_long;
 } progress;

@@ -30,8 +30,8 @@ static pid_t members[TREE_MAX_MEMBERS];
 static _Atomic size_t member_count;
 
 static pid_t parent_of(pid_t pid, char *state) {
-    char path[32], line[512];
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    char path[48], line[512];
+    snprintf(path, sizeof path, "/proc/%d/task/%d/stat", pid, pid); /* its own, not a sum over its threads */
     FILE *file = fopen(path, "re");
     if (!file) return -1;
     line[fread(line, 1, sizeof line - 1, file)] = '\0';
@@ -39,6 +39,12 @@ static pid_t parent_of(pid_t pid, char *state) {
     const char *after_name = strrchr(line, ')');
     int parent;
     return after_name && sscanf(after_name, ") %c %d", state, &parent) == 2 ? parent : -1;
+}
+
+char tree_state_of(pid_t thread) {
+    char state = 0;
+    parent_of(thread, &state);
+    return state;
 }
 
 /* 1 or 0, or -1 if an ancestor exited under us. We are a subreaper, so orphans stay below us. */

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from freeride.agents.policy import memory, run_limits
 from freeride.agents.policy import scheduler as policy
-from freeride.agents.policy.model import Device, DeviceView, Haste, Trainer, Usage
+from freeride.agents.policy.model import Device, DeviceView, Haste, Trainer, Unused, Usage
 from freeride.bus.switch import Switch
 from freeride.store.records import Memory, Needs, Record, Request, State
 from freeride.worker.checkpoints import CannotResume
@@ -146,6 +146,29 @@ def test_preemption_evicts_no_more_than_it_must_and_uses_no_retry():
     assert node.exits("large", 143) is State.QUEUED
     assert node.look() == ["small", "other", "urgent"]
     assert node.reason("large").startswith("evicted: preempted by task urgent; waiting")
+
+
+def test_a_task_of_higher_priority_keeps_others_off_its_device_only_while_it_has_work():
+    node = Node([CORE, GPU])
+    node.submit("server", priority=1, device=CORE)
+    node.submit("batch", device=CORE)
+    node.look()
+    for granted_s, used_s, placed in ((1, 1, ["server"]), (2, 2, ["server"]), (3, 2, ["server", "batch"])):
+        node.usages["server"] = Usage(1, True, granted_ns=granted_s * S, used_ns=used_s * S)
+        assert node.look() == placed
+
+
+def test_with_lend_unused_a_task_outlasts_its_trainer_but_no_stranger():
+    node = Node(max_slowdown=0.01)
+    node.submit("a", gpu=1)
+    node.look()
+    assert (node.look(trainer=Trainer.ABSENT, unused=Unused.NOT_YET), node.ended) == (["a"], {})
+    for number in range(20):  # with no trainer to slow, starts are not rationed
+        node.submit(str(number), gpu=1)
+        assert node.look(seconds=0, unused=Unused.YES) == ["a", str(number)]
+        node.exits(str(number))
+    node.look(unused=Unused.TAKEN)
+    assert node.ended == {"a": Haste.NOW}
 
 
 def test_a_growing_trainer_evicts_at_once_and_one_that_ends_evicts_the_rest():

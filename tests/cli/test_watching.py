@@ -69,10 +69,11 @@ def watched():
         seen = SimpleNamespace(port=free.getsockname()[1])
     with private_directory() as directory:
         with running_agent([CORE], f"--metrics-port={seen.port}") as agent, trainer(compute_s=0.005, wait_s=0.045):
-            program = f"import time; print({OUTPUT!r}); time.sleep(1000)"
+            program = f"print({OUTPUT!r})\nwhile True: pass"
             Client().submit([sys.executable, "-c", program], name=NAME)
             eventually(lambda: samples(scrape(seen.port), "freeride_lent_seconds_total")[0].value > 1)
             seen.metrics, seen.top = scrape(seen.port), json.loads(cli("top", "--json").stdout)
+            seen.narrow_top = cli("top", env=os.environ | {"COLUMNS": "80"}).stdout
             seen.live = json.loads(cli("report", "--json").stdout)
             top, terminal = start_on_a_terminal([sys.executable, "-m", "freeride", "top"])
             try:
@@ -99,6 +100,8 @@ def test_metrics_are_on_loopback_and_a_name_stays_one_label(watched):
     (sample,) = samples(watched.metrics, "freeride_task_lent_seconds_total")
     assert sample.labels["name"] == NAME.replace("\n\x1b", "\ufffd\ufffd")
     assert 1 < sample.value <= samples(watched.metrics, "freeride_bubble_seconds_total")[0].value
+    (used,) = samples(watched.metrics, "freeride_task_used_seconds_total")
+    assert used.value == pytest.approx(sample.value, rel=0.1)
     assert "libtorch" not in watched.libraries and "cupy" not in watched.libraries
 
 
@@ -116,11 +119,16 @@ def test_top_is_live_and_shows_a_name_as_text(watched):
     assert watched.top_exit_code == 0
 
 
+def test_top_fits_80_columns(watched):
+    assert max(map(len, watched.narrow_top.splitlines())) == 80
+    assert all(word in watched.narrow_top for word in ("LENT", "USED", "SLOWDOWN", NAME[:10]))
+
+
 def test_the_report_outlasts_the_agent_and_agrees_with_its_trace(watched):
     total, (task,) = watched.report["total"], watched.report["tasks"]
     assert 1 < watched.live["total"]["lent_s"] < total["lent_s"] <= total["bubble_s"] < total["trained_s"]
     assert (task["name"], task["last_output"], total["energy_j"]) == (NAME, OUTPUT, None)
-    for category, key in (("bubble", "bubble_s"), ("side work", "lent_s")):
+    for category, key in (("bubble", "bubble_s"), ("side work", "used_s")):
         drawn_us = sum(event["dur"] for event in watched.trace if event.get("cat") == category)
         assert drawn_us / 1e6 == pytest.approx(total[key], rel=0.001)
     assert "\x1b" not in watched.text and r"\n\x1b[2J" in watched.text and r"\x1b]0;title\x07" in watched.text

@@ -39,6 +39,18 @@ def holds(gib):
     time.sleep(1000)
 
 
+def serves(path):
+    """Computes for as long as the file exists."""
+    make_context()
+    take("plain", 1)
+    kernel = c_uint64(500)
+    while True:
+        launch(kernel)
+        driver.cuCtxSynchronize()
+        while not os.path.exists(path):
+            time.sleep(0.005)
+
+
 def take(way, gib):
     address, size = byref(c_uint64()), c_size_t(int(gib) << 30)
     if way == "graph":

@@ -2,13 +2,13 @@
 
 import json
 import os
+import re
 import threading
 import time
 
 import pytest
 
 from freeride.agents import ledger
-from freeride.bus import native
 from freeride.bus.iterations import MOST_LENT_PPM, is_lent
 from freeride.bus.page import Iteration
 from freeride.cli import main
@@ -102,10 +102,35 @@ def test_the_trace_of_version_1(folder, report, tmp_path):
     assert spans == [("bubble", 100, 40), ("training", 140, 60), ("bubble", 200, 50), ("rank", 200, 45)]
 
 
+def test_only_time_used_is_worth_money_and_time_with_no_trainer_is_in_no_share(folder, report):
+    counts = '"lent_ns": 108000000000000, "used_ns": 36000000000000, "free_used_ns": 18000000000000,'
+    newer = RUN.replace('"format_version": 1', '"format_version": 2').replace('"lent_ns": 108000000000000,', counts)
+    (folder / "1700000000-0a.json").write_text(newer)
+    told = json.loads(report("report", "--json", "--price=4")[1])
+    expected = {"lent_s": 108000, "used_s": 36000, "harvest": 0.25, "net_gain": 0.09, "net_gain_dollars": 4 * 14}
+    assert {key: told["total"][key] for key in expected} == pytest.approx(expected)
+    assert told["tasks"][0]["used_s"] == 54000
+    assert "5.0 h ran with no trainer" in report("report")[1]
+
+
+def test_every_colour_of_the_page_is_in_a_legend_and_the_newest_task_is_first(folder, report, tmp_path):
+    run = json.loads(RUN)
+    numbers = [3, 8, 1, 5, 2, 7, 4, 6]
+    run["devices"][0]["tasks"] = [{"id": f"t{n:014}", "number": n, "name": f"job{n}", "totals": {}} for n in numbers]
+    run["timelines"]["GPU-0a"]["bubbles_us"] = [[100 * at, 50, 50, n, 45] for at, n in enumerate(numbers, 1)]
+    (folder / "1700000000-0a.json").write_text(json.dumps(run))
+    assert report("report", "--html", "page.html")[0] == 0
+    page = (tmp_path / "page.html").read_text()
+    keys = dict(re.findall('<li><i class="(.*?)"></i>(.*?)</li>', page))
+    assert set(re.findall('<path class="(.*?)"', page)) == keys.keys()
+    assert list(keys.values())[2:-1] == [*(f"job{n}" for n in range(8, 2, -1)), "other tasks"]
+    assert re.findall("<td>job(.)", page) == list("87654321")
+
+
 def test_damaged_and_newer_files_are_passed_over_aloud(folder, report):
     (folder / "cut.json").write_text(RUN[:200])
     (folder / "odd.json").write_text(RUN.replace('"steps": 1000000', '"steps": []'))
-    (folder / "newer.json").write_text(RUN.replace('"format_version": 1', '"format_version": 2'))
+    (folder / "newer.json").write_text(RUN.replace('"format_version": 1', '"format_version": 99'))
     exit_code, out, errors = report("report", "--json")
     assert (exit_code, json.loads(out)["total"]["iterations"]) == (0, 9000)
     assert (errors.count("is damaged"), errors.count("from a newer FreeRide")) == (2, 1)
@@ -199,11 +224,12 @@ def test_the_ledger_stays_bounded_and_loses_no_time(page):
 
 
 def test_each_lease_goes_to_its_own_bubble_and_a_gap_in_the_ring_is_left_out(page):
-    books, page.slot(1).host = ledger.Ledger(page), native.HOST_HELD
+    books = ledger.Ledger(page)
     books.begin_run(1, Record("t1", Request("name", [], "/", False), 0))
     for number, lent_ms in enumerate([0, 7, 0, 50], 1):
         add_bubble(page, 100 * number, 10)
-        page.slot(1).granted_ns += lent_ms * 10**6
+        page.slot(1).leased_ns += lent_ms * 10**6
+        page.slot(1).used_ns += lent_ms * 10**6
         books.note_leases()
     books.book_bubbles()
     assert [bubble[3:] for bubble in books.timeline()["bubbles_us"]] == [(), (1, 7000), (), (1, 10_000)]

@@ -28,6 +28,7 @@ def slowdown(interval):
 @pytest.mark.parametrize(("interval", "is_shown"), INTERVALS)
 def test_status_and_top_call_a_wide_interval_too_noisy(interval, is_shown, capsys):
     unknown = dict.fromkeys(("unhooked", "room_bytes", "stage", "bubble_share", "mean_bubble_ms", "harvest", "watts"))
+    unknown |= {"lent": None}
     device = {"id": "cpu:0", "trainer": True, "bubbles": 9, "bubble_s": 1.0, "budget": "", "sharing": "isolated"}
     view = {"paused": False, "window_s": None, "tasks": [], "devices": [device | unknown | slowdown(interval)]}
     output.print_status(view)

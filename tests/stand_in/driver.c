@@ -191,8 +191,12 @@ int cuCtxGetId(void *context, unsigned long long *id) { return *id = 1, 0; }
 int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) { return 0; }
 int cuMemHostGetDevicePointer_v2(void **on_device, void *memory, unsigned flags) { return *on_device = memory, 0; }
 
+int cuInit(unsigned flags) { return 0; }
 int cuCtxGetDevice(int *device) { return *device = 0; }
-int cuDeviceGetUuid_v2(unsigned char *uuid, int device) { return memset(uuid, 0xab, 16), 0; }
+/* The one GPU is number 0, whatever NVML says. */
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {
+    return memset(uuid, atoi(getenv("CUDA_VISIBLE_DEVICES") ?: "0") ? 0xcd : 0xab, 16), 0;
+}
 int cuDriverGetVersion(int *version) { return *version = atoi(getenv("STAND_IN_VERSION") ?: "13000"), 0; }
 
 /* As the real library does, it gives the new context its time slice. kernel.c takes that call. */

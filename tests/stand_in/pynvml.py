@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 UUID = "GPU-abababab-abab-abab-abab-abababababab"
 TOTAL_BYTES = 80 << 30
+nvmlMemory_v2 = 2
 FOLDER = Path(os.environ["STAND_IN_MEMORY"])
 
 
@@ -34,6 +35,14 @@ def nvmlInit():
     pass
 
 
+def nvmlSystemGetDriverVersion():
+    return "470.0" if _has("old") else "580.0"
+
+
+def nvmlSystemGetCudaDriverVersion():
+    return 11040 if _has("old") else 13000
+
+
 def nvmlDeviceGetCount():
     return 1 + _has("first-is-lost")
 
@@ -51,10 +60,10 @@ def nvmlDeviceGetUUID(handle):
     return UUID
 
 
-def nvmlDeviceGetMemoryInfo(handle):
+def nvmlDeviceGetMemoryInfo(handle, version=None):
     if _has("no-memory"):
         raise NVMLError("Not Supported")
-    return SimpleNamespace(total=TOTAL_BYTES, free=TOTAL_BYTES - sum(_bytes_by_pid().values()))
+    return SimpleNamespace(total=TOTAL_BYTES, reserved=0, free=TOTAL_BYTES - sum(_bytes_by_pid().values()))
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):

@@ -22,6 +22,8 @@ CORE_OVERDUE_NS = 1_000_000  # a core is handed back at once
 SHORT_LEASE_NS = (10_000_000, 100_000_000)
 # A bubble that has lasted this long may change hands.
 LONG_BUBBLE_NS = 100_000_000
+# The lease of a device with no trainer is renewed at each poll. So it soon ends when the agent is stopped.
+FREE_LEASE_NS = 2_000_000_000
 # How far the first task in the queue may get ahead before it gives way, and how much a task can save up by not running.
 TURN_NS = 30_000_000
 MOST_CREDIT_NS = 500_000_000
@@ -60,7 +62,7 @@ class TaskLeaving:
 
 @dataclass(frozen=True)
 class TimeUsed:
-    """Bubble time, by owner, since this was last said."""
+    """The time that each owner has had work in its leases, since this was last said."""
 
     spent_ns: dict[int, int]
 
@@ -68,6 +70,11 @@ class TimeUsed:
 @dataclass(frozen=True)
 class TrainerChanged:
     lends: bool
+
+
+@dataclass(frozen=True)
+class DeviceFreed:
+    """It has no trainer, and is lent without a break."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +122,9 @@ class LookAgain:
     at_ns: int
 
 
-Event = BubbleSeen | TaskAdded | TaskRemoved | TaskLeaving | TimeUsed | TrainerChanged | PreemptionsMeasured
+Event = (
+    BubbleSeen | TaskAdded | TaskRemoved | TaskLeaving | TimeUsed | TrainerChanged | DeviceFreed | PreemptionsMeasured
+)
 Command = SetRunQueue | SetSafetyMargin | SetLongest | SetUsual | Grant | LookAgain
 
 
@@ -131,7 +140,7 @@ class Lending:
         self._is_core = is_core
         self._shares: dict[int, _Share] = {}
         self._run_queue: tuple[int, ...] = ()
-        self._trainer_lends = False
+        self._is_lent = False
         self._epoch = 0
         self._queue_is_new = False
         self._forecasts_ns: deque[int] = deque([0], maxlen=RECENT_BUBBLES)
@@ -143,7 +152,8 @@ class Lending:
                 return self._note_forecast(event) + self._lend(event)
             case TaskAdded(owner, gated, priority):
                 least_ns = min((share.used_ns for share in self._shares.values()), default=0)
-                self._shares[owner], self._queue_is_new = _Share(priority, least_ns, gated or self._is_core), True
+                self._shares[owner] = _Share(priority, least_ns, stops_at_once=gated or self._is_core)
+                self._queue_is_new = True
                 return [
                     SetSafetyMargin(owner, UNMEASURED_GATE_MARGIN_NS if gated else DEFAULT_MARGIN_NS),
                     *self._order(),
@@ -152,7 +162,8 @@ class Lending:
                 del self._shares[owner]
                 self._queue_is_new = True
             case TaskLeaving(owner):
-                self._shares[owner].priority, self._queue_is_new = float("inf"), True
+                self._shares[owner].priority = float("inf")
+                self._queue_is_new = True
             case TimeUsed(spent_ns):
                 for owner, length_ns in spent_ns.items():
                     self._shares[owner].used_ns += length_ns
@@ -160,7 +171,13 @@ class Lending:
                 for share in self._shares.values():
                     share.used_ns = max(share.used_ns, most_ns - MOST_CREDIT_NS)
             case TrainerChanged(lends):
-                self._trainer_lends, self._queue_is_new = lends, True
+                self._is_lent = lends
+                self._queue_is_new = True
+            case DeviceFreed():
+                self._is_lent = True
+                self._forecasts_ns.clear()
+                self._longest_ns = 0  # so no launch waits for a longer lease
+                return [SetLongest(0), SetUsual(FREE_LEASE_NS), *self._order()]
             case PreemptionsMeasured(owner, lengths_ns, shares_mps):
                 if len(lengths_ns) < 4:
                     return []
@@ -175,9 +192,11 @@ class Lending:
     def _order(self) -> list[Command]:
         def turn(owner: int) -> tuple[float, int]:
             share = self._shares[owner]
-            return -share.priority, share.used_ns - TURN_NS * (self._run_queue[:1] == (owner,))
+            head_start_ns = TURN_NS if self._run_queue[:1] == (owner,) else 0
+            return -share.priority, share.used_ns - head_start_ns
 
-        earlier, self._run_queue = self._run_queue, tuple(sorted(self._shares, key=turn)) if self._trainer_lends else ()
+        earlier = self._run_queue
+        self._run_queue = tuple(sorted(self._shares, key=turn)) if self._is_lent else ()
         return [] if self._run_queue == earlier else [SetRunQueue(self._run_queue)]
 
     def _note_forecast(self, bubble: BubbleSeen) -> list[Command]:

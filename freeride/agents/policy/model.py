@@ -14,6 +14,15 @@ class Trainer(enum.Enum):
     SEVERAL = enum.auto()
 
 
+class Unused(enum.Enum):
+    """Whether `--lend-unused` lends a device."""
+
+    OFF = enum.auto()
+    NOT_YET = enum.auto()
+    YES = enum.auto()
+    TAKEN = enum.auto()  # someone else's process is on the GPU
+
+
 class Cause(enum.Enum):
     CANCEL = enum.auto()
     EVICTION = enum.auto()
@@ -45,6 +54,7 @@ class Usage:
     steps: int = 0
     total: int | None = None
     granted_ns: int = 0
+    used_ns: int = 0
     gpu_overrun_ns: int = 0
     step_is_overdue: bool = False
     used_bytes: Sizes = field(default_factory=dict)
@@ -61,6 +71,11 @@ class DeviceView:
     bubble_share: float = 0.0
     longest_bubble_ns: int = 0
     obstacle: str | None = None  # why no task may run on it at all
+    unused: Unused = Unused.OFF
+
+    @property
+    def is_lent(self) -> bool:
+        return self.trainer is Trainer.LENDING or self.unused is Unused.YES
 
 
 @dataclass(eq=False)
@@ -89,6 +104,8 @@ class Run:
     grew_at_ns: int = 0
     is_measured: bool = False
     first_step: tuple[int, int] | None = None  # steps and granted time, once it was warm
+    is_mostly_idle: bool = False  # lately it has had little work for its device
+    idle_judged_at: Usage = field(default_factory=Usage)
 
 
 @dataclass(eq=False, slots=True)

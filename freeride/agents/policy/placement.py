@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from freeride.agents.policy.memory import Pool
-from freeride.agents.policy.model import Device, Task, Trainer
+from freeride.agents.policy.model import Device, Task, Trainer, Unused
 from freeride.store.records import Memory
 from freeride.units import format_size
 
@@ -12,12 +12,21 @@ from freeride.units import format_size
 MOST_TASKS_ON_A_DEVICE = 4
 
 
+def unused_advice(device: Device) -> str:
+    """For a device that is not lent."""
+    if device.view.unused is Unused.OFF:
+        return "--lend-unused would run it without one"
+    return "--lend-unused runs it once no program has used a device for long enough"
+
+
 def trainer_obstacle(device: Device) -> str | None:
     if device.view.obstacle:
         return f"waiting: {device.view.obstacle}"
     if device.view.trainer is Trainer.SEVERAL:
         return f"waiting: several trainers share {device.id}, so a wait of one is not idle time"
-    return None if device.view.trainer is Trainer.LENDING else f"waiting for a trainer: {device.id} has no trainer"
+    if not device.view.is_lent:
+        return f"waiting for a trainer: {device.id} has no trainer; {unused_advice(device)}"
+    return None
 
 
 def runs_a_sibling(device: Device, task: Task) -> bool:
@@ -62,7 +71,8 @@ class Placement:
         if runs_a_sibling(device, task):
             return f"waiting for its turn: {device.id} runs another of the shards"
         others = [other for other in device.tasks if other not in without]
-        if higher := next((other for other in others if other.priority > task.priority), None):
+        busy = [other for other in others if not other.placed.is_mostly_idle]
+        if higher := next((other for other in busy if other.priority > task.priority), None):
             return f"waiting for its turn: {device.id} runs task {higher.id}, of higher priority"
         if len(others) >= MOST_TASKS_ON_A_DEVICE:
             return f"waiting for its turn: {device.id} runs {len(others)} tasks"
@@ -74,7 +84,7 @@ class Placement:
                     f"waiting for {pool.kind} memory: it needs {format_size(need_bytes)}, "
                     f"and other tasks leave {format_size(spare_bytes)}"
                 )
-        if self.now_ns < device.start_debt_until_ns:
+        if self.now_ns < device.start_debt_until_ns and device.view.unused is not Unused.YES:
             return "waiting: starting tasks any faster would exceed the slowdown budget"
         return None
 

@@ -2,15 +2,14 @@
 
 import dataclasses
 
-from freeride.agents.policy.model import Cause, Haste, Leaving, Task, Usage
-from freeride.store.exits import asks_for_another_start
+from freeride.agents.policy.model import Cause, Haste, Leaving, Run, Task, Trainer, Unused, Usage
+from freeride.store import exits
 from freeride.store.records import Memory, Needs, Record, State
 from freeride.units import format_size
 
 MOST_GPU_OVERRUN_NS = 100_000_000
 # A first overrun may be a one-off, such as a library tuning itself.
 MOST_OVERRUNS = 2
-CRASH_RETRIES = 3
 COULD_NOT_START = 127  # as the supervisor exits when the command is missing
 # Memory that no wrapper sees shows in NVML a moment late.
 GPU_SLACK_BYTES = 256 * 2**20
@@ -18,6 +17,7 @@ OVER_LIMIT_LOOKS = 3
 STEADY_GRANTED_NS = 2_000_000_000
 NO_GPU_AFTER_NS = 60_000_000_000
 WARM_STEPS = 2
+IDLE_WINDOW_NS = 1_000_000_000
 # A task that was refused this share of all that it could ever have had was not just crowded out.
 NEARLY_ALL = 0.8
 
@@ -42,6 +42,17 @@ def observe(task: Task, usage: Usage) -> None:
     run.over_limit_looks = run.over_limit_looks + 1 if is_over else 0
     if usage.uses_device and task.record.state is State.STARTING:
         task.record = task.record.moved_to(State.RUNNING)
+    _judge_idleness(run)
+
+
+def _judge_idleness(run: Run) -> None:
+    usage, earlier = run.usage, run.idle_judged_at
+    if (granted_ns := usage.granted_ns - earlier.granted_ns) < IDLE_WINDOW_NS:
+        return
+    # While it loads, a task has no work for its device either.
+    has_started = earlier.uses_device and (run.is_measured or not run.device.is_gpu)
+    run.is_mostly_idle = has_started and usage.used_ns - earlier.used_ns < granted_ns // 2
+    run.idle_judged_at = usage
 
 
 def _by_the_supervisor(usage: Usage) -> Leaving | None:
@@ -59,6 +70,8 @@ def broken_limit(task: Task) -> Leaving | None:
         return leaving
     if obstacle := run.device.view.obstacle:
         return Leaving(Cause.EVICTION, f"evicted: {obstacle}")
+    if run.device.view.unused is Unused.TAKEN:
+        return Leaving(Cause.EVICTION, "evicted: another program has begun to use the GPU", Haste.NOW)
     if run.over_limit_looks >= OVER_LIMIT_LOOKS:
         return Leaving(Cause.MEMORY, haste=Haste.NOW, short_of=Memory.GPU)
     if run.usage.gpu_overrun_ns > MOST_GPU_OVERRUN_NS:
@@ -69,6 +82,12 @@ def broken_limit(task: Task) -> Leaving | None:
     if run.usage.step_is_overdue:
         return Leaving(Cause.OVERRUN, "overran: a step did not end in time; FREERIDE_STEP_LIMIT allows longer ones")
     return None
+
+
+def has_lost_its_trainer(task: Task) -> bool:
+    """With `--lend-unused` it stays, since the agent then watches who comes next."""
+    device = task.placed.device
+    return device.is_gpu and device.view.trainer is Trainer.ABSENT and device.view.unused is Unused.OFF
 
 
 def progress(task: Task) -> Record:
@@ -84,6 +103,7 @@ def progress(task: Task) -> Record:
         steps=counts[0],
         total=counts[1],
         granted_ns=record.granted_ns + usage.granted_ns,
+        used_ns=record.used_ns + usage.used_ns,
         measured=Needs(peak_bytes, step_ns),
     )
 
@@ -93,30 +113,28 @@ def outcome(task: Task, exit_code: int | None, failure: str | None) -> Record:
     run = task.placed
     record = dataclasses.replace(progress(task), exit_code=exit_code, run=None)
     leaving = run.leaving or _by_the_supervisor(run.usage)
-    if leaving and leaving.cause is Cause.CANCEL:
+    if leaving:  # whatever its exit code: a task may answer SIGTERM with 0
+        return _after_leaving(task, record, leaving)
+    ended = exits.after_exit(record, exit_code, failure)
+    if ended.failures > record.failures:
+        for kind, refused_bytes in run.usage.refused_bytes.items():
+            if refused_bytes:
+                return _short_of_memory(task, record, kind, refused_bytes)
+    return ended
+
+
+def _after_leaving(task: Task, record: Record, leaving: Leaving) -> Record:
+    """A function that had in fact finished says so at its next start."""
+    if leaving.cause is Cause.CANCEL:
         return record.moved_to(State.CANCELLED, reason=None)
-    # A task may answer SIGTERM by exiting with 0. A function that had in fact finished says so at its next start.
-    if exit_code == 0 and leaving is None:
-        return record.moved_to(State.DONE, reason=None)
-    if leaving and leaving.cause is Cause.TIME_LIMIT:
+    if leaving.cause is Cause.TIME_LIMIT:
         return record.moved_to(State.FAILED, reason=leaving.reason)
-    if leaving and leaving.cause is Cause.OVERRUN:
+    if leaving.cause is Cause.OVERRUN:
         state = State.QUEUED if record.overruns + 1 < MOST_OVERRUNS else State.FAILED
         return record.moved_to(state, reason=leaving.reason, overruns=record.overruns + 1)
-    if leaving and leaving.short_of:
-        return _short_of_memory(task, record, leaving.short_of, run.peak_bytes.get(leaving.short_of, 0))
-    if leaving:
-        return record.moved_to(State.QUEUED, reason=leaving.reason)
-    if record.request.iterative and asks_for_another_start(exit_code, failure):
-        return record.moved_to(State.QUEUED, reason=failure)
-    for kind, refused_bytes in run.usage.refused_bytes.items():
-        if refused_bytes:
-            return _short_of_memory(task, record, kind, refused_bytes)
-    retries = record.request.retries
-    if retries is None:
-        retries = CRASH_RETRIES if exit_code is None or exit_code < 0 else 0
-    state = State.QUEUED if record.failures < retries else State.FAILED
-    return record.moved_to(state, reason=failure, failures=record.failures + 1)
+    if leaving.short_of:
+        return _short_of_memory(task, record, leaving.short_of, task.placed.peak_bytes.get(leaving.short_of, 0))
+    return record.moved_to(State.QUEUED, reason=leaving.reason)
 
 
 def _short_of_memory(task: Task, record: Record, kind: Memory, wanted_bytes: int) -> Record:

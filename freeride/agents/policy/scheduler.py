@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from freeride.agents.policy import run_limits
 from freeride.agents.policy.backlog import Backlog, turn_of
-from freeride.agents.policy.model import Cause, Device, DeviceView, Haste, Leaving, Run, Task, Trainer, Usage
-from freeride.agents.policy.placement import Placement, trainer_obstacle
+from freeride.agents.policy.model import Cause, Device, DeviceView, Haste, Leaving, Run, Task, Trainer, Unused, Usage
+from freeride.agents.policy.placement import Placement, trainer_obstacle, unused_advice
 from freeride.bus.native import SLOTS
 from freeride.bus.offers import BY_EVICTION, Bid
 from freeride.bus.switch import Switch
@@ -195,10 +195,10 @@ class Scheduler:
             return "about to be tried again"
         if not (candidates := self._placement.candidates(task)):
             return f"waiting for an agent that serves {task.record.request.device}"
-        with_trainer = [device for device in candidates if device.view.trainer in (Trainer.LENDING, Trainer.SEVERAL)]
-        if not with_trainer and len(candidates) > 1:
-            return "waiting for a trainer: no device has one"
-        roomiest = max(with_trainer or candidates, key=lambda device: device.view.room_bytes or 0)
+        offered = [device for device in candidates if device.view.is_lent or device.view.trainer is Trainer.SEVERAL]
+        if not offered and len(candidates) > 1:
+            return f"waiting for a trainer: no device has one; {unused_advice(candidates[0])}"
+        roomiest = max(offered or candidates, key=lambda device: device.view.room_bytes or 0)
         return self._placement.obstacle(task, roomiest) or "waiting for its turn"
 
     def _take_in(self, event: Loaded) -> list[Command]:
@@ -295,10 +295,10 @@ class Scheduler:
         commands: list[Command] = []
         for task in self.placed_tasks:
             run_limits.observe(task, event.usages.get(task.id, task.placed.usage))
-            device, leaving = task.placed.device, run_limits.broken_limit(task)
+            leaving = run_limits.broken_limit(task)
             if self.switch is Switch.EVICTED:
                 leaving = leaving or Leaving(Cause.EVICTION, "evicted: by `freeride pause --evict`")
-            if device.is_gpu and device.view.trainer is Trainer.ABSENT:
+            if run_limits.has_lost_its_trainer(task):
                 leaving = leaving or Leaving(Cause.EVICTION, "evicted: its trainer ended, and the next may need more")
             commands += _send_away(task, leaving) if leaving else []
         for pool in placement.pools(self.devices.values()):
@@ -358,7 +358,7 @@ class Scheduler:
     ) -> Iterator[tuple[Task, dict[str, list[float]], list[Task] | None]]:
         """For each, or else the first of each kind: the devices that it fits, or failing that whom it could evict."""
         placement = self._placement
-        open_ids = {device.id for device in self.devices.values() if device.view.trainer is Trainer.LENDING}
+        open_ids = {device.id for device in self.devices.values() if device.view.is_lent}
         if not open_ids:
             return
         for task in self._backlog.heads(open_ids) if tasks is None else tasks:
@@ -380,7 +380,7 @@ class Scheduler:
         self._unfile(task)
         task.run = Run(device, min(set(range(1, SLOTS + 1)) - {other.placed.owner for other in device.tasks}))
         device.tasks.append(task)
-        if device.is_gpu:
+        if device.is_gpu and device.view.unused is not Unused.YES:
             earliest_ns = self._placement.now_ns - (STARTS_AT_ONCE - 1) * self._start_interval_ns
             device.start_debt_until_ns = max(device.start_debt_until_ns, earliest_ns) + self._start_interval_ns
         return Start(task)
