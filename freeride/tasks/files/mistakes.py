@@ -3,6 +3,7 @@
 Most checks build a mask, which has a boolean for each of the two ids in each row, and name the first id that it marks.
 """
 
+import re
 import statistics
 import sys
 import unicodedata
@@ -87,11 +88,12 @@ def _refuse_a_repeated_header(pairs: Pairs) -> None:
 
 def _refuse_a_first_row_that_may_be_a_header(pairs: Pairs) -> None:
     """It may be one if it has two words that occur nowhere else, in a file where other ids recur."""
+    first_row = pairs.codes[0]
+    are_headings = all(code < 0 and re.fullmatch(_HEADING, pairs.names[-1 - code], re.ASCII) for code in first_row)
     other_ids_recur = len(pairs.names) < pairs.codes.size
-    if other_ids_recur and np.isin(pairs.codes, pairs.codes[0]).sum() == 2:
-        is_heading = _matching(pairs, _HEADING)[:1]
-        if is_heading.all():
-            _refuse(pairs, is_heading, "may be a header: give the names to --columns, or pass --names")
+    if are_headings and other_ids_recur and np.isin(pairs.codes, first_row).sum() == 2:
+        advice = "give the names to --columns, or pass --names"
+        raise ValueError(f"line {pairs.line_of(0)}: {pairs.names[-1 - first_row[0]][:60]!r} may be a header: {advice}")
 
 
 def _warn_of_names_that_look_alike(names: list[str]) -> None:

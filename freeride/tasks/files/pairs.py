@@ -23,7 +23,7 @@ class Pairs:
     layout: Layout
     codes: NDArray[Any]  # two for each row; the module `ids` says what they stand for
     names: list[str]
-    names_in_arrow: pa.Array
+    names_in_arrow: pa.Array  # the same, for searches
     ratings: NDArray[np.float32]  # empty if none were asked for
     lines_by_block: list[Iterable[int]]
 
