@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from hypothesis import given, strategies
 
 from freeride import FreeRideError
-from freeride.tasks.files import ids, pairs
+from freeride.tasks.files import dictionary, ids, pairs
 from freeride.tasks.files.graphs import read_graph
 from tests.helpers import ROOT
 
@@ -39,6 +41,7 @@ def edges_of(content, **options):
         '"a","b"\n"1","2"\n"2","30"\n"30","1"\n',
         "1::2::5::978300760\n2::30::3::978302109\n30::1::3::1\n",
         "1, 2\r2, 30\r30, 1\r",
+        "1 2 \n2 30 \n30 1 \n",
         "1 2 3,5\n2 30 4,5\n30 1 0,5\n",
         "1,2,2020-01-05\n2,30,2020-01-06\n30,1,2020-01-07\n",
         "1\t2\n2\t30\n30\t1\n".encode("utf-16"),
@@ -238,6 +241,11 @@ def test_a_wrong_choice_of_columns_is_named(columns, complaint):
         edges_of("a,b\n1,2\n", columns=columns)
 
 
+def test_a_space_before_a_short_row_is_no_empty_cell():
+    with pytest.raises(FreeRideError, match="line 2: expected 3 columns"):
+        edges_of("7 1 2\n 2 30\n9 30 1\n", columns="2,3")
+
+
 def test_a_first_row_that_may_be_a_header_is_settled_by_an_option():
     content = "person,friend\nann,bob\nbob,cy\n"
     assert edges_of(content, columns="friend,person") == [("bob", "ann"), ("cy", "bob")]
@@ -276,6 +284,20 @@ def test_names_and_quoted_lines_join_up_across_blocks_in_the_order_that_checkpoi
     assert read_graph(Path("graph")).vertices.texts() == in_order
     with pytest.raises(FreeRideError, match="line 1562: '#N/A'"):
         edges_of(content + "v1,#N/A,c\n")
+
+
+TEXTS = strategies.binary(min_size=1, max_size=2) | strategies.sampled_from([b"ab", b"ba", b"a", b"A"])
+
+
+@given(strategies.lists(strategies.lists(strategies.tuples(TEXTS, TEXTS), max_size=20), min_size=1, max_size=3))
+def test_encoding_in_groups_gives_what_arrow_gives(blocks):
+    encoder = dictionary.Encoder()
+    for rows in blocks:
+        encoder.add(*(pa.array([row[column] for row in rows], pa.binary()) for column in (0, 1)))
+    texts = [text for rows in blocks for row in rows for text in row]
+    expected = pa.array(texts, pa.binary()).dictionary_encode()
+    distinct, indices = encoder.encode()
+    assert (distinct.to_pylist(), indices.tolist()) == (expected.dictionary.to_pylist(), expected.indices.to_pylist())
 
 
 def test_a_pipe_and_a_misleading_name_are_read_by_their_content():

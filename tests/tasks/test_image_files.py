@@ -59,8 +59,8 @@ def test_a_photo_and_a_colour_key_from_bug_reports():
 def test_an_oddly_typed_tag_does_not_hide_the_orientation(name, tags):
     path = red_on_the_left(name, exif=exif_of(*tags))
     assert has_red_on_top(images.load(path))
-    if jpeg := nvjpeg.read_if_plain(path):
-        assert jpeg.orientation == 6
+    if name == "photo.jpg":
+        assert nvjpeg.read_if_plain(path).orientation == 6
 
 
 @pytest.mark.parametrize("name", ["photo.jpg", "photo.png", "photo.webp"])

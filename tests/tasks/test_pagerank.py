@@ -71,9 +71,8 @@ def test_one_iteration_by_hand(backend):
 def shaped_graph(shape, count):
     ring = np.column_stack([np.arange(count), np.roll(np.arange(count), 1)])
     star = np.column_stack([np.arange(0, count, 2), np.zeros((count + 1) // 2, int)])
-    edges = {"skewed": rmat_edges(count.bit_length() - 1), "ring": ring, "ring and star": np.vstack([ring, star])}[
-        shape
-    ]
+    shapes = {"skewed": rmat_edges(count.bit_length() - 1), "ring": ring, "ring and star": np.vstack([ring, star])}
+    edges = shapes[shape]
     return Links.build(Graph(edges[:, 0], edges[:, 1], Ids(np.arange(count), [])))
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.lane("untimed")
 
 
 def factorise(rows, capsys, *options, backend="cpu"):
-    """Holds out a tenth. Returns the printed RMSE, the RMSE from the saved arrays, and the mean's."""
+    """Holds out a tenth, and checks the printed RMSE against the saved arrays. Returns it over the mean's RMSE."""
     rows = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
     test, train = rows[: len(rows) // 10], rows[len(rows) // 10 :]
     test += [("stranger", test[0][1], test[0][2]), (test[0][0], "novelty", test[0][2])]

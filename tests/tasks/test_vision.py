@@ -31,6 +31,7 @@ def test_training_on_synthetic_images_lowers_the_loss(backend, capsys):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_what_is_trained_on_a_folder_classifies_it(backend):
     for name, channel in (("red", 0), ("=blue", 2)):
         Path("photos", name).mkdir(parents=True)

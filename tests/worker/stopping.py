@@ -46,7 +46,10 @@ def stop_at(point, signal_name="SIGTERM"):
 def undisturbed():
     finish(TASK, folder="undisturbed")
     expected = files_in("out")
-    shutil.rmtree("out"), os.mkdir("out"), Path("points").unlink(missing_ok=True)
+    assert expected, "the task writes no file, so there would be nothing to compare"
+    shutil.rmtree("out")
+    os.mkdir("out")
+    Path("points").unlink(missing_ok=True)
     return expected
 
 

@@ -128,13 +128,15 @@ def indented(lines):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_task_that_is_stopped_anywhere_gives_the_files_of_an_undisturbed_run(seed):
     choices, stops = random.Random(seed), 0
     for number in range(TASKS_FOR_A_SEED):
         source = Author(choices).source()
         Path(f"job{number}.py").write_text(source)
         task, expected, found, folder = f"job{number}.py:job", f"expected{number}", f"found{number}", f"task{number}"
-        os.mkdir(expected), os.mkdir(found)
+        os.mkdir(expected)
+        os.mkdir(found)
         # The worker's own lines far outnumber the task's, so half of the tasks are stopped only in their own.
         tracing = {"traces_the_worker": number % 2 == 0}
         assert attempt(task, expected, folder=f"alone{number}", stop_signal=signal.SIGTERM, **tracing) == 0, source

@@ -214,6 +214,7 @@ def test_resize_resumes_with_its_outputs_inside_its_input(monkeypatch, tmp_path)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_the_image_models_resume(backend):
     make_photos()
     train = "image-train", "--model=resnet18", "--data=photos", "--steps=4", "--batch=3", "--size=32", "--out"
@@ -230,6 +231,7 @@ def test_the_image_models_resume(backend):
 
 
 @pytest.mark.parametrize(("task", "key"), [("generate", "prompt"), ("embed", "text")])
+@pytest.mark.slow
 def test_the_language_tasks_resume(task, key, monkeypatch):
     monkeypatch.setattr(records, "WINDOW", 7)
     inputs.language_model(Path("model"), 1, 64)

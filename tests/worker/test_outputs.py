@@ -76,7 +76,9 @@ def test_two_tasks_that_write_one_file_in_turn_do_not_mix_their_lines():
 @pytest.mark.parametrize("second_is_whole", [False, True])
 def test_of_two_tasks_that_write_one_file_at_once_one_fails(second_is_whole):
     define(LINES)
-    Path("name").write_text("a"), Path("hold a 5").touch(), Path("points").touch()
+    Path("name").write_text("a")
+    Path("hold a 5").touch()
+    Path("points").touch()
     first = start(TASK)
     try:
         eventually(lambda: "a 5" in Path("points").read_text())
@@ -106,3 +108,22 @@ def test_the_text_file_serves_print_and_csv():
     assert Path("out/printed").read_text("utf-8") == "0 é;1 é;2 é;3 é;\n"
     with open("out/table.csv", newline="") as file:
         assert list(csv.reader(file)) == [[str(row), "two\nlines"] for row in range(4)]
+
+
+def test_results_follow_the_umask_and_checkpoints_are_private():
+    define("""
+        from freeride.tasks.files.output import atomic_path
+        os.umask(0o027)
+        lines = ctx.output("out/lines", whole=True)
+        for row in ctx.steps(range(4)):
+            at(row)
+        with atomic_path(Path("out/atomic")) as draft:
+            draft.touch()
+    """)
+    stop_at(1)
+    assert {path.stat().st_mode & 0o777 for path in Path("task/checkpoint").iterdir()} == {0o600}
+    finish(TASK)
+    assert {path.name: path.stat().st_mode & 0o777 for path in Path("out").iterdir()} == {
+        "lines": 0o640,
+        "atomic": 0o640,
+    }

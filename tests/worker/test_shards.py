@@ -58,7 +58,9 @@ def test_one_id_serves_every_command_and_a_killed_shard_repeats_no_line(client):
         entry, *shards = client.status(whole)["tasks"]
         assert (entry["id"], entry["state"]) == (whole, "running")
         assert [(shard["shard"], shard["state"]) for shard in shards] == [
-            *(("0/3", "running"), ("1/3", "queued"), ("2/3", "queued"))
+            ("0/3", "running"),
+            ("1/3", "queued"),
+            ("2/3", "queued"),
         ]
         assert "runs another of the shards" in shards[1]["reason"]
         os.kill(shards[0]["pid"], signal.SIGKILL)
@@ -66,7 +68,8 @@ def test_one_id_serves_every_command_and_a_killed_shard_repeats_no_line(client):
         assert [task["state"] for task in client.wait(whole, after, timeout=120)] == ["cancelled", "failed"]
         assert not Path("out.txt").exists()
         Path("go").touch()
-        client.retry(whole), client.retry(after)
+        client.retry(whole)
+        client.retry(after)
         followed = cli("logs", "-f", whole).stdout
         assert cli("wait", whole, after).returncode == 0
     assert Path("copy.txt").read_text().split() == list(map(str, range(90)))

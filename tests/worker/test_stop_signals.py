@@ -35,7 +35,8 @@ def test_a_tasks_own_handler_runs_and_does_not_make_it_done(handler, is_saved):
     """
     define(source, "async def")
     expected = undisturbed()
-    stop_at("start"), stop_at(2)
+    stop_at("start")
+    stop_at(2)
     finish(TASK)
     assert files_in("out") == expected
     points = Path("points").read_text().split()
