@@ -10,4 +10,5 @@ from freeride.hooks import bubble, step
 from freeride.worker.context import Context
 from freeride.worker.definition import task
 
+__version__ = "0.1.0"
 __all__ = ["AsyncClient", "Client", "Context", "FreeRideError", "attach", "bubble", "step", "task"]

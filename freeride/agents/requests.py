@@ -2,21 +2,23 @@
 
 import asyncio
 import contextlib
-from time import monotonic_ns
+from time import monotonic_ns, time_ns
 from typing import Any
 
 from freeride.agents import device_status
 from freeride.agents.node import Node
 from freeride.agents.policy import run_limits, scheduler
-from freeride.agents.policy.model import Task
+from freeride.agents.policy.model import Run, Task
 from freeride.bus import messages
 from freeride.bus.capacity import Capacity, check_fit
 from freeride.bus.offers import Offer
 from freeride.bus.switch import Switch
 from freeride.store.queue import require_room
-from freeride.store.records import Needs, describe_unreadable
+from freeride.store.records import Needs, State, describe_unreadable
 
 MAX_WAIT_MS = 5000
+# A start that takes longer is explained in `status`.
+USUAL_START_S = 2.0
 
 
 async def answer(node: Node, request: messages.Request) -> Any:
@@ -59,9 +61,11 @@ async def answer(node: Node, request: messages.Request) -> Any:
                 node.poll()
                 node.handle(scheduler.CancelRequested(task_id))
                 runs_here = any(task.id == task_id for task in node.scheduler.placed_tasks)
-                # A full disk must not keep anyone from ending a task.
-                with contextlib.suppress(*[OSError] * runs_here):
+                try:
                     await store_worker.do(store_worker.store.cancel, task_id)
+                except OSError:
+                    if not runs_here:  # a full disk must not keep anyone from ending a task
+                        raise
                 return node.handle(await store_worker.do(store_worker.load, [task_id]))
 
 
@@ -95,10 +99,44 @@ async def _find(node: Node, task_ids: list[str]) -> list[Task]:
 def _describe_tasks(node: Node, tasks: list[Task]) -> list[dict[str, Any]]:
     described = []
     for task, reason in zip(tasks, node.scheduler.reasons(tasks), strict=True):
-        described.append(entry := (run_limits.progress(task) if task.run else task.record).describe())
-        entry["reason"] = reason
+        entry = (run_limits.progress(task) if task.run else task.record).describe() | {"reason": reason}
         if task.run:
-            entry["pid"] = task.run.usage.pid
-            if node.scheduler.switch is not Switch.ON and not task.run.leaving:
-                entry["state"] = "paused"
+            entry |= _describe_run(node, task, entry)
+        described.append(entry)
     return described
+
+
+def _describe_run(node: Node, task: Task, entry: dict[str, Any]) -> dict[str, Any]:
+    """What only the agent that runs a task knows of it."""
+    run, record = task.placed, task.record
+    described: dict[str, Any] = {"pid": run.usage.pid}
+    if run.leaving:
+        return described
+    if node.scheduler.switch is not Switch.ON:
+        return described | {"state": "paused"}
+    run_s = (time_ns() - (record.started_ns or 0)) / 1e9
+    is_hindered = entry["reason"] not in (None, record.reason)
+    if record.state is State.STARTING and run_s > USUAL_START_S:
+        reasons = (entry["reason"], f"{_what_a_start_does(task)}, for {run_s:.0f} s so far")
+        described["reason"] = "; ".join(filter(None, reasons))
+    elif record.state is State.RUNNING and not is_hindered:
+        described["remaining_s"] = _remaining_s(run, run_s)
+    return described
+
+
+def _what_a_start_does(task: Task) -> str:
+    watched = task.record.request.watched
+    if task.placed.usage.pid is not None:
+        return "loading on the host (its imports, input and checkpoint), before it first uses the device"
+    return f"linking or copying {watched.path}" if watched else "starting its process"
+
+
+def _remaining_s(run: Run, run_s: float) -> float | None:
+    """By the wall clock, at the pace that it has kept since its first steps."""
+    if run.first_step is None or run.usage.total is None:
+        return None
+    first_steps, loading_ns = run.first_step  # it was never held while it loaded
+    steps, stepping_s = run.usage.steps - first_steps, run_s - loading_ns / 1e9
+    if steps <= 0 or stepping_s <= 0:
+        return None
+    return max(0, run.usage.total - run.usage.steps) * stepping_s / steps

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from freeride.agents.policy.scheduler import Loaded
+from freeride.agents.watch_threads import WatchThreads
 from freeride.errors import FreeRideError
 from freeride.store import runs
 from freeride.store.queue import Claim, Store, UnknownTask
@@ -32,6 +33,7 @@ class StoreWorker:
         self.store = store
         self._thread = ThreadPoolExecutor(1, "store")
         # Used on that thread alone.
+        self._watches = WatchThreads(store)
         self._held: set[str] = set()
         self._open: set[str] = set()
         self._elsewhere: set[str] = set()
@@ -50,6 +52,7 @@ class StoreWorker:
     def scan(self) -> tuple[Loaded, set[str]]:
         """What others have changed, and which of the tasks held here are to be cancelled."""
         store = self.store
+        self._watches.tend()
         cancelled, elsewhere = store.listed("cancel"), store.listed("running") - self._held
         for task_id in cancelled - self._held:
             self._recover(task_id)
@@ -63,9 +66,8 @@ class StoreWorker:
             listed = store.listed("open")
             changed |= listed ^ self._open
             for task_id in listed - self._open - self._held:
-                if (
-                    record := self._read(task_id)
-                ) and record.state is not State.QUEUED:  # the index may have been cut short
+                record = self._read(task_id)
+                if record and record.state is not State.QUEUED:  # its holder may have died before it wrote the index
                     self._recover(task_id)
         return self.load(changed), cancelled & self._held
 
@@ -165,6 +167,8 @@ class StoreWorker:
         if record.has_ended:
             self._open.discard(record.id)
             self._to_reread.pop(record.id, None)
+            if record.request.watched:
+                self._watches.release_held_paths()
 
     def abandon(self, task_id: str, reason: str) -> Loaded:
         if self._read(task_id) and (claim := self.store.claim(task_id, patience_s=1.0)):

@@ -3,34 +3,51 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from freeride.cli import alone, launch, node_commands, profile, report, simulate, task_commands, top
+from freeride import __version__
+from freeride.cli import alone, launch, node_commands, profile, report, simulate, submit, task_commands, top
 from freeride.cli.output import plain
 from freeride.errors import FreeRideError
 
 app = typer.Typer(
     help="Lends the idle time of pipeline-parallel training to other GPU work. Try `freeride demo`.",
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _print_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        print(f"freeride {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(node_commands.demo)
 app.command()(node_commands.agents)
 app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
-app.command(cls=task_commands.SubmitCommand, context_settings={"allow_interspersed_args": False})(task_commands.submit)
+app.command(cls=submit.SubmitCommand, context_settings={"allow_interspersed_args": False})(submit.submit)
 app.command()(task_commands.status)
 app.command()(task_commands.wait)
 app.command()(task_commands.logs)
 app.command()(task_commands.cancel)
 app.command()(task_commands.retry)
+app.command()(task_commands.prune)
 app.command()(node_commands.pause)
 app.command()(node_commands.resume)
-app.command(context_settings={"allow_interspersed_args": False})(alone.run)
+app.command(cls=alone.RunCommand)(alone.run)
 app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
 app.command()(top.top)
 app.command()(report.report)

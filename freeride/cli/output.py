@@ -37,24 +37,35 @@ def print_table(header: list[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def _device_row(device: dict[str, Any]) -> list[object]:
-    slowdown = wording.slowdown(device)
-    notes = [device["budget"], *[device["sharing"]] * (device["sharing"] != "isolated")]
-    notes = [*filter(None, map(device.get, ("unhooked", "remark"))), *notes]
+    notes = [note for note in (device.get("unhooked"), device.get("remark")) if note]
+    notes.append(device["budget"])
+    if device["sharing"] != "isolated":
+        notes.append(device["sharing"])
     if device["trainer"] and "guarded" in device and device["id"].startswith("GPU-"):
         notes.append("guarded" if device["guarded"] else "not guarded: start the trainer with `freeride launch`")
-    trainer = "unhooked" if device.get("unhooked") else "yes" if device["trainer"] else "no trainer"
+    trainer = "yes" if device["trainer"] else "no trainer"
     return [
-        *(device["id"], trainer, device["bubbles"], f"{device['bubble_s']:.1f} s"),
-        *(None if device["room_bytes"] is None else format_size(device["room_bytes"]), slowdown, "; ".join(notes)),
+        device["id"],
+        "unhooked" if device.get("unhooked") else trainer,
+        device["bubbles"],
+        f"{device['bubble_s']:.1f} s",
+        None if device["room_bytes"] is None else format_size(device["room_bytes"]),
+        wording.slowdown(device),
+        "; ".join(notes),
     ]
 
 
 def _task_row(task: dict[str, Any]) -> list[object]:
     steps = format_steps(task["steps"], task["total"])
-    return [task["id"], task["name"], task["state"], task["device"], steps, task["reason"] or ""]
+    name = f"{task['name']} {task['shard']}" if task.get("shard") else task["name"]
+    return [task["id"], name, task["state"], task["device"], steps, task["reason"] or ""]
 
 
-def print_status(status: dict[str, Any]) -> None:
+def print_tasks(tasks: list[dict[str, Any]]) -> None:
+    print_table(["TASK", "NAME", "STATE", "DEVICE", "STEPS", "REASON"], map(_task_row, tasks))
+
+
+def print_status(status: dict[str, Any], *, is_filtered: bool = False) -> None:
     if status.get("paused"):
         print("Paused. `freeride resume` goes on.\n")
     if status["devices"]:
@@ -63,7 +74,9 @@ def print_status(status: dict[str, Any]) -> None:
         print()
     unreadable = status.get("unreadable", [])
     if status["tasks"]:
-        print_table(["TASK", "NAME", "STATE", "DEVICE", "STEPS", "REASON"], map(_task_row, status["tasks"]))
+        print_tasks(status["tasks"])
+    elif is_filtered:
+        print("No task is in that state.")
     elif not unreadable:
         print("No tasks. Add one with `freeride submit`.")
     for entry in unreadable:

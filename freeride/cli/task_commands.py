@@ -1,169 +1,117 @@
-"""Commands about side tasks."""
+"""Commands about the tasks in the queue. Each takes a task's name, or the start of its id, in place of the id."""
 
 import codecs
-import fcntl
+import contextlib
 import itertools
-import os
-import re
-import stat
+import shlex
 import sys
-import termios
-import warnings
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from freeride.bus import control
-from freeride.cli import output
-from freeride.client import Client, submission
+from freeride.cli import output, progress, task_details
+from freeride.client import Client, waiting
 from freeride.client.connection import Connection
 from freeride.client.following import log_chunks
-from freeride.client.status import from_the_store
+from freeride.client.status import STATES, from_the_agent, from_the_store
 from freeride.cluster import address as cluster_address
 from freeride.errors import FreeRideError, NoAgent
+from freeride.store import lookup
+from freeride.store.records import State, is_skipped
 from freeride.system.paths import Paths
 from freeride.units import parse_duration_s
 
-TaskId = Annotated[str, typer.Argument(metavar="ID")]
 Address = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="The head of a Ray cluster. By default FREERIDE_ADDRESS.")
 ]
-# After one of these, a dash is standard output.
-_OUTPUT_OPTION = re.compile(r"-\w*[oO]|--out[\w-]*")
 
 
-class SubmitCommand(TyperCommand):
-    """Notes whether `--` came before the task, which the parser itself forgets."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given = list(args)
-        rest = super().parse_args(ctx, args)
-        before = given[: len(given) - len(ctx.params["words"] or ())]
-        ctx.meta["is_command"] = before[-1:] == ["--"]
-        return rest
-
-
-def submit(
-    ctx: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="TASK [ARGUMENTS] | -- COMMAND")],
-    name: Annotated[str | None, typer.Option(help="Shown in status.")] = None,
-    device: Annotated[str | None, typer.Option(help="Run only here: a GPU's number or UUID, or cpu:N.")] = None,
-    priority: Annotated[int, typer.Option(help="Higher goes first, and preempts.")] = 0,
-    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Its cap, CUDA context included.")] = None,
-    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Its cap, for all its processes.")] = None,
-    after: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Only once that task is done; repeatable.")
-    ] = None,
-    key: Annotated[str | None, typer.Option(help="A second submit with this key returns the first id.")] = None,
-    retries: Annotated[int | None, typer.Option(help="After any failure. By default 3, after a crash only.")] = None,
-    time_limit: Annotated[str | None, typer.Option(metavar="TIME", help="Of time granted: 90s, 10m, 2h.")] = None,
-    shards: Annotated[int, typer.Option(metavar="N", help="Split its input N ways, to use several devices.")] = 1,
-    no_gate: Annotated[bool, typer.Option("--no-gate", help="Hold it by signals alone.")] = False,
-    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable; repeatable.")] = None,
-    address: Address = None,
-    as_json: output.JsonFlag = False,
-) -> None:
-    """Queue a side task and print its id. TASK is a built-in name or file.py:function.
-
-    \b
-    Examples:
-      freeride submit pagerank edges.txt --out ranks.csv
-      freeride submit --gpu-memory 8G -- python finetune.py
-    """
-    variables = {}
-    for assignment in env or []:
-        variable, equals, value = assignment.partition("=")
-        if not equals:
-            raise FreeRideError(f"--env takes NAME=VALUE, not {assignment!r}")
-        variables[variable] = value
-    input_note = _check_standard_input(words)
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        task_id = Client(address).submit(
-            *([words] if ctx.meta["is_command"] else words),
-            name=name,
-            device=device,
-            priority=priority,
-            gate=not no_gate,
-            env=variables,
-            gpu_memory=gpu_memory,
-            host_memory=host_memory,
-            after=after or (),
-            key=key,
-            retries=retries,
-            time_limit=time_limit,
-            shards=shards,
-        )
-    for warning in caught:
-        print(output.plain(f"freeride: {warning.message}"), file=sys.stderr)
-    if input_note:
-        print(f"freeride: {input_note}", file=sys.stderr)
-    _note_if_no_agent(address)
-    if as_json:
-        output.print_json({"id": task_id})
-    else:
-        print(task_id)
+def complete_id(incomplete: str) -> list[str]:
+    """For the shell's completion: the ids and plain names of this node's tasks, with no need of an agent."""
+    with contextlib.suppress(FreeRideError), Connection(address="").store() as store:
+        by_name = lookup.ids_by_name(store)
+        names = [name for name, task_ids in by_name.items() if len(task_ids) == 1 and shlex.quote(name) == name]
+        words = [*names, *itertools.chain.from_iterable(by_name.values())]
+        return [word for word in words if word.startswith(incomplete)]
+    return []
 
 
-def _check_standard_input(words: list[str]) -> str | None:
-    """Refuses input that is plainly meant for the task. Returns a warning for input that may be.
-
-    It reads nothing, since a `while read` loop around the command has its own input there.
-    """
-    if sys.stdin is None or stat.S_ISCHR(os.fstat(0).st_mode):  # a terminal, or /dev/null
-        return None
-    unread_bytes = int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder)
-    has_dash = any(word == "-" and not _OUTPUT_OPTION.fullmatch(before) for before, word in itertools.pairwise(words))
-    message = f"standard input does not reach the task: {submission.SAVE_IT}; if the task needs none, add </dev/null"
-    if unread_bytes and has_dash:
-        raise FreeRideError(message)
-    return message if unread_bytes or has_dash else None
+TaskId = Annotated[str, typer.Argument(metavar="ID", autocompletion=complete_id)]
+TaskIds = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", autocompletion=complete_id)]
 
 
-def _note_if_no_agent(address: str | None) -> None:
-    if sys.stderr.isatty() and not (
-        cluster_address.chosen(address) or control.agent_is_running(Paths.from_environment())
-    ):
+def note_if_no_agent(address: str | None) -> None:
+    if not sys.stderr.isatty() or cluster_address.chosen(address):
+        return
+    if not control.agent_is_running(Paths.from_environment()):
         print("freeride: no agent is running here; tasks wait for one (`freeride agents`)", file=sys.stderr)
 
 
-def _print_status(report: dict[str, Any]) -> None:
-    tasks = [
-        task | {"name": f"{task['name']} {task['shard']}"} if task.get("shard") else task for task in report["tasks"]
-    ]
-    devices = [
-        device | {"id": _place(device["node"], device["id"])} for device in report["devices"] if "node" in device
-    ]
-    if devices:  # of a cluster
-        tasks = [task | {"device": task["device"] and _place(task["node"], task["device"])} for task in tasks]
-    output.print_status(report | {"tasks": tasks, "devices": devices or report["devices"]})
-
-
-def _place(node: str, device: str) -> str:
-    return f"{node}/{device}"
+def require_ids_or_all(task_ids: list[str] | None, for_all: bool) -> None:
+    if bool(task_ids) == for_all:
+        raise typer.BadParameter("give either one or more ids, or --all")
 
 
 def status(
-    task_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
+    task_id: Annotated[str | None, typer.Argument(metavar="[ID]", autocompletion=complete_id)] = None,
+    states: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="STATE", help="Only tasks in it; repeatable.", autocompletion=lambda: STATES),
+    ] = None,
     address: Address = None,
     as_json: output.JsonFlag = False,
 ) -> None:
-    """Show the devices, and one task or all. With no agent, it shows what is stored and exits with 1.
+    """Show the devices and the tasks, or one task in full. With no agent, it shows what is stored and exits with 1.
 
-    Example: freeride status --json
+    \b
+    Examples:
+      freeride status --state queued --state running
+      freeride status eval.py
     """
-    show, client = output.print_json if as_json else _print_status, Client(address)
+    connection = Connection(address)
+    if task_id is not None:
+        (task_id,) = connection.resolve([task_id])
+
+    def show(report: dict[str, Any]) -> None:
+        if as_json:
+            output.print_json(report)
+        elif task_id and report["tasks"] and report["tasks"][0]["id"] == task_id:
+            _print_one(connection, report)
+        else:
+            output.print_status(_with_places(report), is_filtered=bool(states))
+
     try:
-        show(client.status(task_id))
+        show(from_the_agent(connection, task_id, states or ()))
     except NoAgent:
-        stored = from_the_store(Connection(address), task_id)
+        stored = from_the_store(connection, task_id, states or ())
         if stored["tasks"] or stored["unreadable"]:
             show(stored)
         raise
 
 
+def _print_one(connection: Connection, report: dict[str, Any]) -> None:
+    with connection.store() as store:
+        task_details.print_details(store, report["tasks"][0])
+    if parts := _with_places(report)["tasks"][1:]:
+        print()
+        output.print_tasks(parts)
+
+
+def _with_places(report: dict[str, Any]) -> dict[str, Any]:
+    """In a cluster, a device is shown as NODE/DEVICE."""
+    if not any("node" in device for device in report["devices"]):
+        return report
+    devices = [device | {"id": f"{device['node']}/{device['id']}"} for device in report["devices"]]
+    tasks = [
+        task | {"device": f"{task['node']}/{task['device']}"} if task["device"] else task for task in report["tasks"]
+    ]
+    return report | {"tasks": tasks, "devices": devices}
+
+
 def wait(
-    task_ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    task_ids: TaskIds = None,
+    for_all: Annotated[bool, typer.Option("--all", help="Until no task is left, nor a path of a watch.")] = False,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this long: 90, 10m, 2h.")] = None,
     address: Address = None,
     as_json: output.JsonFlag = False,
@@ -172,15 +120,31 @@ def wait(
 
     Example: freeride wait --timeout 10m $(freeride submit image-train)
     """
-    _note_if_no_agent(address)
-    tasks = Client(address).wait(*task_ids, timeout=None if timeout is None else parse_duration_s(timeout))
+    require_ids_or_all(task_ids, for_all)
+    timeout_s = None if timeout is None else parse_duration_s(timeout)
+    note_if_no_agent(address)
+    connection = Connection(address)
+    wait = waiting.begin(connection, task_ids or (), for_all, timeout_s)
+    with progress.showing() as show:
+        while (tasks := wait.one_slice()) is None:
+            show(list(wait.parts.values()))
     if as_json:
         output.print_json({"tasks": tasks})
-    not_done = [task for task in tasks if task["state"] != "done"]
+    not_done = [task for task in tasks if task["state"] != State.DONE]
     for task in not_done:
         why = f": {task['reason']}" if task["reason"] else ""
         print(output.plain(f"freeride: task {task['id']} {task['state']}{why}"), file=sys.stderr)
+    if for_all:
+        _note_earlier_failures(connection, {task["id"] for task in tasks})
+        not_done = [task for task in not_done if not is_skipped(task["state"], task["reason"])]
     raise typer.Exit(1 if not_done else 0)
+
+
+def _note_earlier_failures(connection: Connection, awaited_ids: set[str]) -> None:
+    with connection.store() as store:
+        records, _ = store.listing(None)
+    if count := sum(record.state is State.FAILED and record.id not in awaited_ids for record in records):
+        print(f"freeride: {count} more had failed before this wait: `freeride status --state failed`", file=sys.stderr)
 
 
 def logs(
@@ -198,14 +162,18 @@ def logs(
         sys.stdout.buffer.flush()
 
 
-def cancel(task_id: TaskId, address: Address = None) -> None:
-    """End a task: SIGTERM, and SIGKILL five seconds later. Returns when it is gone.
+def cancel(
+    task_ids: TaskIds = None,
+    for_all: Annotated[bool, typer.Option("--all", help="Every unfinished task, and every watch.")] = False,
+    address: Address = None,
+) -> None:
+    """End tasks: SIGTERM, and SIGKILL five seconds later. Returns when they are gone.
 
     Example: freeride cancel t6b2e8f3f9a61c0
     """
+    require_ids_or_all(task_ids, for_all)
     client = Client(address)
-    client.cancel(task_id)
-    client.wait(task_id)
+    client.wait(*client.cancel(*task_ids or (), all=for_all))
 
 
 def retry(task_id: TaskId, address: Address = None) -> None:
@@ -214,4 +182,21 @@ def retry(task_id: TaskId, address: Address = None) -> None:
     Example: freeride retry t6b2e8f3f9a61c0
     """
     Client(address).retry(task_id)
-    _note_if_no_agent(address)
+    note_if_no_agent(address)
+
+
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="TIME", help="Only tasks that ended so long ago.")] = "7d",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the ids, and remove nothing.")] = False,
+    address: Address = None,
+) -> None:
+    """Remove ended tasks with their logs, checkpoints and FREERIDE_TASK_DIR, and print their ids.
+
+    Keys keep working, and a task stays while another may still start after it.
+
+    Example: freeride prune --older-than 30d --dry-run
+    """
+    task_ids = Client(address).prune(older_than, dry_run=dry_run)
+    for task_id in task_ids:
+        print(task_id)
+    print(f"freeride: {'would prune' if dry_run else 'pruned'} {len(task_ids):,} of the tasks", file=sys.stderr)

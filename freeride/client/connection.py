@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from freeride.bus import control, messages
 from freeride.cluster import address as cluster_address
 from freeride.cluster.view import Cluster
 from freeride.errors import FreeRideError, NoAgent
-from freeride.store.queue import Store, is_sharded
+from freeride.store import lookup
+from freeride.store.queue import Store, is_id, is_whole
 from freeride.store.records import FINAL_STATES
 from freeride.system.paths import Paths
 
@@ -34,7 +35,8 @@ class Connection:
 
     @contextlib.contextmanager
     def store(self) -> Iterator[Store]:
-        with (store := Store(self._cluster.root() if self._cluster else self._local_root())).explaining_errors():
+        store = Store(self._cluster.root() if self._cluster else self._local_root())
+        with store.explaining_errors():
             yield store
 
     def _local_root(self) -> Path:
@@ -56,14 +58,23 @@ class Connection:
             return list(self.ask(messages.Wait(task_ids, int(most_s * 1000)), most_s + HINT_TIMEOUT_S))
         with self.store() as store:
             tasks = [store.read(task_id).describe() for task_id in task_ids]
-        for task in (unfinished := [task for task in tasks if task["state"] not in FINAL_STATES]):
+        unfinished = [task for task in tasks if task["state"] not in FINAL_STATES]
+        for task in unfinished:
             task["reason"] = "no agent answers on this node"
-        time.sleep(min(most_s, LOOK_EVERY_S) if unfinished else 0)
+        if unfinished:
+            time.sleep(min(most_s, LOOK_EVERY_S))
         return tasks
 
+    def resolve(self, texts: Sequence[str]) -> list[str]:
+        """The ids that these stand for. Each is an id, the start of one, or a task's name."""
+        if all(map(is_id, texts)):
+            return list(texts)
+        with self.store() as store:
+            return lookup.resolve(store, texts)
+
     def parts(self, task_id: str) -> list[str]:
-        """The ids of a task's shards, or its own."""
-        if not is_sharded(task_id):
+        """The ids of a task's shards, or of a watch's tasks so far, or else its own."""
+        if not is_whole(task_id):
             return [task_id]
         with self.store() as store:
             return store.parts(task_id)

@@ -1,21 +1,28 @@
 """The checks on what is submitted."""
 
+import glob
+import itertools
 import os
 import re
+import time
+import warnings
 from pathlib import Path
 
-from freeride.client import escapes
+from freeride.client import commands, escapes
 from freeride.errors import FreeRideError
-from freeride.store.records import Request
+from freeride.store.records import MAX_NAME_LENGTH, Request
+from freeride.store.watches import PLACEHOLDER, Watch
 from freeride.system import task_environment
 from freeride.units import parse_duration_s
 
-MAX_NAME_LENGTH = 200
 MAX_KEY_LENGTH = 1000
 MAX_PRIORITY = 10**9
 MAX_RETRIES = 1000
 MAX_AFTER = 1000
 MAX_SHARDS = 1000
+MAX_PATTERN_LENGTH = 1000
+DEFAULT_SETTLE = "10s"
+MAX_SETTLE_NS = 86_400 * 10**9
 MAX_COMMAND_BYTES = 4 * 2**20
 # Linux's limit on one argument or variable, with the NUL that ends it.
 MAX_STRING_BYTES = 32 * os.sysconf("SC_PAGE_SIZE")
@@ -25,7 +32,6 @@ _POINTER_BYTES = 8
 
 # Descriptors 1 and 2 are the task's log. It has none of the submitter's others.
 _DESCRIPTOR = re.compile(r"([^=\s]*=)?(/dev/stdin|/(dev|proc/self)/fd/(0|[3-9]|\d\d+))")
-_INTERPRETER = re.compile(r"python[\d.]*|perl|ruby|node|julia")
 _PLAIN_FLAGS = re.compile(r"-[uBOEIsSPeilwx]+")  # these take no value, and name no program
 SAVE_IT = "save it to a file, and give that file's name"
 
@@ -73,7 +79,7 @@ def refuse_a_program_from_stdin(words: list[str], search_path: str | None) -> No
     if not (words := escapes.unwrapped(words, search_path)):
         return
     name = Path(words[0]).name
-    if name not in escapes.SHELLS and not _INTERPRETER.fullmatch(name):
+    if name not in escapes.SHELLS and not commands.INTERPRETER.fullmatch(name):
         return
     for word in words[1:]:
         if word == "-" or (word == "-s" and name in escapes.SHELLS):
@@ -88,7 +94,7 @@ def present_umask() -> int:
     return int(Path("/proc/self/status").read_bytes().partition(b"\nUmask:")[2].split()[0], 8)
 
 
-def differences(first: Request, second: Request) -> list[str]:
+def differences(first: Request, second: Request, *, is_named: bool) -> list[str]:
     """In a user's words, what the second asks for that the first did not."""
     names = {
         "command": "words",
@@ -102,6 +108,8 @@ def differences(first: Request, second: Request) -> list[str]:
         "retries": "retries",
         "time limit": "time_limit_ns",
     }
+    if not is_named:  # the default depends on the version
+        del names["name"]
     found = [name for name, field in names.items() if getattr(first, field) != getattr(second, field)]
     return ["command"] if "command" in found else found
 
@@ -121,3 +129,43 @@ def check_options(request: Request, key: str | None, shards: int) -> None:
         raise FreeRideError(f"a task can run after at most {MAX_AFTER:,} others, each shard counted")
     if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH):
         raise FreeRideError(f"the key must be a string of 1 to {MAX_KEY_LENGTH:,} characters")
+
+
+def watch_for(
+    request: Request, each: str | os.PathLike[str] | None, settle: str | float | None, latest: bool, shards: int
+) -> Watch | None:
+    if each is None:
+        if settle is not None or latest:
+            raise FreeRideError("--settle and --latest go with --each GLOB")
+        return None
+    if shards != 1:
+        raise FreeRideError("--each makes a task for each path, and these cannot be sharded: leave out --shards")
+    if not any(PLACEHOLDER in word for word in request.words[1:]):
+        raise FreeRideError(
+            "--each needs {} in an argument, and its pattern in quotes: --each 'ckpt/step-*' -- python eval.py {}"
+        )
+    code = [] if request.iterative else commands.inline_code(request.words)
+    watch = Watch(
+        request,
+        pattern=_checked_pattern(os.path.expanduser(each)),
+        settle_ns=int(parse_duration_s(DEFAULT_SETTLE if settle is None else settle) * 1e9),
+        latest=bool(latest),
+        path_is_in_code=any(PLACEHOLDER in word and word != PLACEHOLDER for word in code),
+        submitted_ns=time.time_ns(),
+    )
+    if watch.settle_ns > MAX_SETTLE_NS:
+        raise FreeRideError("--settle can be at most 1d")
+    if not glob.has_magic(watch.pattern):
+        warnings.warn(f"{watch.pattern} matches one path only: did the shell expand it? Quote it", stacklevel=3)
+    return watch
+
+
+def _checked_pattern(pattern: str) -> str:
+    if not 0 < len(pattern) <= MAX_PATTERN_LENGTH or "\0" in pattern:
+        raise FreeRideError(f"--each takes a pattern of 1 to {MAX_PATTERN_LENGTH:,} characters, such as 'ckpt/step-*'")
+    _check_sizes([pattern])
+    names = Path(pattern).parts
+    from_the_first_wildcard = list(itertools.dropwhile(lambda name: not glob.has_magic(name), names))
+    if Path(pattern).name in ("", "..", "**") or ".." in from_the_first_wildcard:
+        raise FreeRideError(f"{pattern} does not name the paths themselves: give a pattern such as 'ckpt/step-*'")
+    return pattern

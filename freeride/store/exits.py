@@ -1,11 +1,15 @@
-"""What an exit that nobody asked for means for its task: it is done, starts again, is retried, or has failed."""
+"""What an exit that nobody asked for means for its task: it is done, starts again, is retried, or has failed.
+
+A watch's task can also be skipped, if its path was gone when it started.
+"""
 
 import dataclasses
 import os
 
-from freeride.store.records import Record, State
+from freeride.store.records import SKIPPED, Record, State
 
 CRASH_RETRIES = 3
+COULD_NOT_START = "could not start: "
 
 
 def after_exit(record: Record, exit_code: int | None, failure: str | None, *, may_retry: bool = True) -> Record:
@@ -14,8 +18,10 @@ def after_exit(record: Record, exit_code: int | None, failure: str | None, *, ma
     The result has one more in `failures` if, and only if, the run failed.
     """
     record = dataclasses.replace(record, exit_code=exit_code, run=None)
-    if exit_code == 0:
+    if exit_code == 0 and failure is None:
         return record.moved_to(State.DONE, reason=None)
+    if record.request.watched and failure and failure.startswith(COULD_NOT_START + SKIPPED):
+        return record.moved_to(State.CANCELLED, reason=failure.removeprefix(COULD_NOT_START), exit_code=None)
     if record.request.iterative and asks_for_another_start(exit_code, failure):
         return record.moved_to(State.QUEUED, reason=failure)
     is_retried = may_retry and record.failures < _allowed_retries(record, exit_code)

@@ -3,9 +3,12 @@
 tasks/ID/task.json    the record. Only the holder of tasks/ID/lock writes it, always by a rename
 tasks/ID/environment  the submitter's variables, until the task is done or cancelled
 tasks/ID/shards.json  instead of both, for a task that was submitted in shards: their ids
+tasks/ID/watch.json   instead of the record, for `submit --each`: see watches.py
 index/open/ID         the task has not ended. Making this entry is what accepts a task
 index/running/ID      someone ran it when it was last written; if its lock is free, they died
 index/cancel/ID       for whoever holds its lock, or takes it next
+index/watching/ID     a watch that has not been cancelled
+index/held/ID         see held_paths.py
 index/keys/HASH       a link to the id that was submitted with this key
 index/needs/HASH      what a command needed when it last ran
 index/identity        a link to a random word, once the store has served a cluster
@@ -22,7 +25,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -48,10 +51,26 @@ MAX_UNFINISHED_TASKS = 20_000
 CLAIM_PATIENCE_S = 3.0
 CHECKPOINT_FOLDER = "checkpoint"
 
-Index = Literal["open", "running", "cancel", "keys", "needs"]
+Index = Literal["open", "running", "cancel", "watching", "held", "keys", "needs"]
 _ID = re.compile("t" + ID_DIGITS)
 _WHOLE_PREFIX = "s"
 _WHOLE_ID = re.compile(_WHOLE_PREFIX + ID_DIGITS)
+WATCH_PREFIX = "w"
+_WATCH_ID = re.compile(WATCH_PREFIX + ID_DIGITS)
+_ANY_ID = re.compile(f"[t{_WHOLE_PREFIX}{WATCH_PREFIX}]{ID_DIGITS}")
+_MADE = re.compile(rf"(\d+)\.(t{ID_DIGITS})\.(\w*)")
+
+
+class Made(NamedTuple):
+    """A task that a watch has made."""
+
+    number: int
+    task_id: str
+    path_hash: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.number}.{self.task_id}.{self.path_hash}"
 
 
 class _Environment(msgspec.Struct):
@@ -69,6 +88,19 @@ class UnknownTask(FreeRideError):
 
 def is_sharded(task_id: str) -> bool:
     return _WHOLE_ID.fullmatch(task_id) is not None
+
+
+def is_watch(task_id: str) -> bool:
+    return _WATCH_ID.fullmatch(task_id) is not None
+
+
+def is_whole(task_id: str) -> bool:
+    """Whether the id serves several tasks."""
+    return is_sharded(task_id) or is_watch(task_id)
+
+
+def is_id(text: str) -> bool:
+    return _ANY_ID.fullmatch(text) is not None
 
 
 def require_room(unfinished: int, added: int = 1) -> None:
@@ -95,7 +127,7 @@ class Store:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder in ("tasks", "index"):
             make_private(self.root / folder)
-        for index in ("open", "running", "cancel", "keys", "needs"):
+        for index in get_args(Index):
             (self.root / "index" / index).mkdir(exist_ok=True)
 
     def identity(self, *, make: bool = False) -> str | None:
@@ -109,7 +141,7 @@ class Store:
         return None
 
     def directory(self, task_id: str) -> Path:
-        if not (_ID.fullmatch(task_id) or is_sharded(task_id)):
+        if not is_id(task_id):
             raise UnknownTask(task_id)
         return self.root / "tasks" / task_id
 
@@ -120,12 +152,16 @@ class Store:
         return set(_ids_in(self.entry(index)))
 
     def newest_ids(self, count: int) -> list[str]:
-        return sorted(_ids_in(self.root / "tasks"))[-count:]
+        return list(filter(_ID.fullmatch, self.all_ids()))[-count:]
+
+    def all_ids(self) -> list[str]:
+        """Of tasks, sharded tasks and watches, each kind in the order of its age."""
+        return sorted(_ids_in(self.root / "tasks"))
 
     def read(self, task_id: str) -> Record:
         path = self.directory(task_id) / "task.json"
         try:
-            version, fields = self._read_file(path, {1: dict[str, Any], RECORD_VERSION: dict[str, Any]})
+            version, fields = self.read_file(task_id, path.name, {1: dict[str, Any], RECORD_VERSION: dict[str, Any]})
             record = Record.from_json(from_version_1(fields) if version == 1 else fields)
         except msgspec.ValidationError as error:
             raise durable.Damaged(path, error) from error
@@ -134,11 +170,31 @@ class Store:
         return record
 
     def parts(self, task_id: str) -> list[str]:
-        """The ids of its shards, or else its own."""
+        """The ids of its shards, or of the tasks that a watch has made so far, or else its own."""
+        if is_watch(task_id):
+            made_ids = (made.task_id for made in self.made_by(task_id))
+            return [each for each in made_ids if (self.directory(each) / "task.json").exists()]
         if not is_sharded(task_id):
             return [task_id]
-        _, shards = self._read_file(self.directory(task_id) / "shards.json", {FORMAT_VERSION: _Shards})
+        _, shards = self.read_file(task_id, "shards.json", {FORMAT_VERSION: _Shards})
         return list(shards.ids)
+
+    def made_by(self, watch_id: str) -> list[Made]:
+        try:
+            matches = map(_MADE.fullmatch, os.listdir(self.directory(watch_id) / "made"))
+        except FileNotFoundError:
+            raise UnknownTask(watch_id) from None
+        return sorted(Made(int(match[1]), match[2], match[3]) for match in matches if match)
+
+    def is_cancelled_watch(self, watch_id: str) -> bool:
+        return (self.directory(watch_id) / "cancelled").exists()
+
+    def write_environment(self, task_id: str, environment: dict[str, str]) -> None:
+        durable.write_json(self.directory(task_id) / "environment", FORMAT_VERSION, {"variables": environment})
+
+    def write_record(self, record: Record) -> None:
+        """Only for a new task, or the holder of its lock."""
+        durable.write_json(self.directory(record.id) / "task.json", RECORD_VERSION, record.to_json())
 
     def environment(self, task_id: str) -> dict[str, str]:
         path = self.directory(task_id) / "environment"
@@ -159,27 +215,38 @@ class Store:
                 problems[each] = str(error)
         return sorted(records, key=lambda record: record.submitted_ns), problems
 
-    def _read_file(self, path: Path, type_by_version: Mapping[int, Any]) -> tuple[int, Any]:
+    def read_file(self, task_id: str, name: str, type_by_version: Mapping[int, Any]) -> tuple[int, Any]:
+        path = self.directory(task_id) / name
         try:
             require_private(self.root / "tasks")
             return durable.read_with_version(path, type_by_version)
         except FileNotFoundError:
-            raise UnknownTask(path.parent.name) from None
+            raise UnknownTask(task_id) from None
         except (IsADirectoryError, NotADirectoryError, PermissionError) as error:  # the disk itself is sound
             raise durable.Damaged(path, error.strerror) from error
 
     def id_for_key(self, key: str) -> str | None:
         try:
             task_id = os.readlink(self._key_link(key))
-            for part in self.parts(task_id):
-                if not self.read(part).has_ended:
-                    self.entry("open", part).touch()  # its submitter may have died just before this
+            parts = self.parts(task_id)
+            # Its submitter may have died just before it made these entries.
+            if not is_watch(task_id):
+                for part in parts:
+                    if not self.read(part).has_ended:
+                        self.entry("open", part).touch()
+            elif not self.is_cancelled_watch(task_id):
+                self.entry("watching", task_id).touch()
         except FileNotFoundError:
             return None
         except UnknownTask:  # its folder was removed
             self._key_link(key).unlink(missing_ok=True)
             return None
         return task_id
+
+    def link_key(self, key: str, task_id: str) -> None:
+        """Raises FileExistsError if the key is taken."""
+        self._key_link(key).symlink_to(task_id)
+        durable.sync_directory(self.entry("keys"))
 
     def _key_link(self, key: str) -> Path:
         return self.entry("keys", hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest())
@@ -192,15 +259,14 @@ class Store:
             if shards == 1:
                 made.append(self._add_record(request, environment))
             else:
-                made.append(self._new_folder(_WHOLE_PREFIX))
+                made.append(self.new_folder(_WHOLE_PREFIX))
                 for index in range(shards):
                     shard = dataclasses.replace(request, shard=Shard(made[0], index, shards))
                     made.append(self._add_record(shard, environment))
                 durable.write_json(self.directory(made[0]) / "shards.json", FORMAT_VERSION, {"ids": made[1:]})
             durable.sync_directory(self.root / "tasks")
             if key is not None:
-                self._key_link(key).symlink_to(made[0])
-                durable.sync_directory(self.entry("keys"))
+                self.link_key(key, made[0])
             for task_id in made[-shards:]:
                 self.entry("open", task_id).touch()
             durable.sync_directory(self.entry("open"))
@@ -212,20 +278,21 @@ class Store:
             raise
         return made[0]
 
-    def _new_folder(self, prefix: str) -> str:
+    def new_folder(self, prefix: str) -> str:
+        """Returns its id."""
         while True:
+            task_id = f"{prefix}{int(time.time()):08x}{secrets.token_hex(3)}"
             with contextlib.suppress(FileExistsError):
-                self.directory(task_id := f"{prefix}{int(time.time()):08x}{secrets.token_hex(3)}").mkdir(mode=0o700)
+                self.directory(task_id).mkdir(mode=0o700)
                 return task_id
 
     def _add_record(self, request: Request, environment: dict[str, str]) -> str:
-        record = Record(self._new_folder("t"), request, time.time_ns())
-        directory = self.directory(record.id)
+        record = Record(self.new_folder("t"), request, time.time_ns())
         try:
-            durable.write_json(directory / "environment", FORMAT_VERSION, {"variables": environment})
-            durable.write_json(directory / "task.json", RECORD_VERSION, record.to_json())
+            self.write_environment(record.id, environment)
+            self.write_record(record)
         except BaseException:
-            shutil.rmtree(directory, ignore_errors=True)
+            shutil.rmtree(self.directory(record.id), ignore_errors=True)
             raise
         return record.id
 
@@ -235,7 +302,7 @@ class Store:
         deadline_s = time.monotonic() + patience_s
         with contextlib.ExitStack() as on_failure:
             lock = on_failure.enter_context((self.directory(task_id) / "lock").open("a+b"))
-            while not _try_lock(lock):
+            while not try_lock(lock):
                 if time.monotonic() >= deadline_s:
                     return None
                 time.sleep(0.01)
@@ -265,8 +332,8 @@ class Store:
             if record.state is State.DONE:
                 raise FreeRideError(f"task {task_id} is done: submit it again to repeat it")
             if record.has_ended:
-                if not (path := claim.directory / "environment").exists():
-                    durable.write_json(path, FORMAT_VERSION, {"variables": environment})
+                if not (claim.directory / "environment").exists():
+                    self.write_environment(task_id, environment)
                 self.entry("open", task_id).touch()
                 durable.sync_directory(self.entry("open"))
                 afresh = {"failures": 0, "overruns": 0, "granted_ns": 0, "used_ns": 0, "least_bytes": {}}
@@ -289,23 +356,23 @@ class Claim:
     """The right to run a task and to write its record. It ends when the last process that has `lock` closes it."""
 
     def __init__(self, store: Store, lock: BinaryIO, record: Record) -> None:
-        self._store = store
+        self.store = store
         self.lock = lock
         self.record = record
         self.directory = store.directory(record.id)
 
     def environment(self) -> dict[str, str]:
-        return self._store.environment(self.record.id)
+        return self.store.environment(self.record.id)
 
     def save(self, record: Record) -> None:
         if record.state in (State.STARTING, State.RUNNING):
-            self._store.entry("running", record.id).touch()
-        durable.write_json(self.directory / "task.json", RECORD_VERSION, record.to_json())
+            self.store.entry("running", record.id).touch()
+        self.store.write_record(record)
         self.record = record
         self._tidy()
 
     def is_to_be_cancelled(self) -> bool:
-        return self._store.entry("cancel", self.record.id).exists()
+        return self.store.entry("cancel", self.record.id).exists()
 
     def recover(self) -> None:
         record = self.record
@@ -326,10 +393,10 @@ class Claim:
         if record.state is State.DONE:
             shutil.rmtree(self.directory / CHECKPOINT_FOLDER, ignore_errors=True)
         if record.has_ended:
-            self._store.entry("cancel", record.id).unlink(missing_ok=True)
-            self._store.entry("open", record.id).unlink(missing_ok=True)
+            self.store.entry("cancel", record.id).unlink(missing_ok=True)
+            self.store.entry("open", record.id).unlink(missing_ok=True)
         if record.has_ended or record.state is State.QUEUED:
-            self._store.entry("running", record.id).unlink(missing_ok=True)
+            self.store.entry("running", record.id).unlink(missing_ok=True)
 
     def close(self) -> None:
         self.lock.close()
@@ -341,7 +408,7 @@ class Claim:
         self.close()
 
 
-def _try_lock(lock: BinaryIO) -> bool:
+def try_lock(lock: BinaryIO) -> bool:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -351,4 +418,4 @@ def _try_lock(lock: BinaryIO) -> bool:
 
 def _ids_in(directory: Path) -> Iterator[str]:
     with contextlib.suppress(FileNotFoundError):
-        yield from filter(_ID.fullmatch, os.listdir(directory))
+        yield from filter(is_id, os.listdir(directory))

@@ -4,8 +4,10 @@ import dataclasses
 import enum
 import hashlib
 import json
+import os
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -15,14 +17,18 @@ ENDED_TASKS_KEPT = 1000  # in `status`, and in an agent's memory
 # -P: files in the submitter's directory must not shadow our own imports.
 WORKER_ARGUMENTS = ("-P", "-m", "freeride.worker")
 ID_DIGITS = "[0-9a-f]{14}"
+MAX_NAME_LENGTH = 200
+# A watch's task that never read its path is cancelled, with a reason that starts so.
+SKIPPED = "skipped: "
 
 # A record is checked against these when it is read. A number outside them could not be sent to a client.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Signed = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)]
 TaskId = Annotated[str, msgspec.Meta(pattern=rf"^t{ID_DIGITS}\Z")]
 WholeId = Annotated[str, msgspec.Meta(pattern=rf"^s{ID_DIGITS}\Z")]
+WatchId = Annotated[str, msgspec.Meta(pattern=rf"^w{ID_DIGITS}\Z")]
 # These fields of a request are stored only when they are set.
-_OPTIONAL_FIELDS = ("shard",)
+_OPTIONAL_FIELDS = ("shard", "watched")
 # `status` lists up to 21,000 tasks in one answer, so it cuts a longer command short.
 MAX_SHOWN_COMMAND_LENGTH = 300
 
@@ -66,6 +72,31 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class WatchedPath:
+    """The path for which a watch (`submit --each`) made a task."""
+
+    watch_id: WatchId
+    path: str  # as the pattern matched it
+    root: str  # a folder above it
+    within: str  # the way from `root` to it
+    folder: str  # takes the place of `root` for the command, and keeps the files if the trainer deletes them
+    refusal: str | None = None  # why the command must not be run with this path
+
+    @property
+    def source(self) -> Path:
+        return Path(self.root, self.within)
+
+    @property
+    def held(self) -> Path:
+        """What `{}` stands for."""
+        return Path(self.folder, self.within)
+
+    def as_matched(self, within: str) -> str:
+        """How the pattern would spell another path under `root`."""
+        return os.path.normpath(Path(self.path, os.path.relpath(within, self.within)))
+
+
+@dataclass(frozen=True)
 class Request:
     name: str
     argv: Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -80,6 +111,7 @@ class Request:
     time_limit_ns: int | None = None
     shard: Shard | None = None
     umask: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None  # None: that of whoever runs it
+    watched: WatchedPath | None = None
 
     @property
     def words(self) -> list[str]:
@@ -93,11 +125,16 @@ class Request:
 
     @property
     def whole_id(self) -> str | None:
+        """The id that serves it together with others: that of its sharded task, or of its watch."""
+        if self.watched:
+            return self.watched.watch_id
         return self.shard.whole_id if self.shard else None
 
     @property
     def signature(self) -> str:
-        """The same command in the same place is taken to need the same."""
+        """The same command in the same place is taken to need the same, and so are the tasks of one watch."""
+        if self.watched:
+            return self.watched.watch_id
         return hashlib.sha256(json.dumps([self.argv, self.cwd]).encode()).hexdigest()[:32]
 
 
@@ -135,6 +172,10 @@ class Record:
     @property
     def has_ended(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def is_skipped(self) -> bool:
+        return is_skipped(self.state, self.reason)
 
     @property
     def prerequisites(self) -> list[str]:
@@ -190,11 +231,15 @@ class Record:
         return record
 
 
+def is_skipped(state: str, reason: str | None) -> bool:
+    return state == State.CANCELLED and (reason or "").startswith(SKIPPED)
+
+
 def from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a record of format 1, as format 2 has them."""
     request = msgspec.convert(fields.get("request"), dict[str, Any])
     added = {"used_ns": fields.get("granted_ns"), "started_ns": None}
-    if "umask" in request or added.keys() & fields.keys():
+    if request.keys() & {"umask", "watched"} or added.keys() & fields.keys():
         raise msgspec.ValidationError("it has a field that format 1 lacks")
     return fields | added | {"request": request | {"umask": None}}
 

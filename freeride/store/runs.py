@@ -7,7 +7,7 @@ import signal
 import time
 
 from freeride.errors import FreeRideError
-from freeride.store import logs
+from freeride.store import held_paths, logs
 from freeride.store.queue import CHECKPOINT_FOLDER, Claim
 from freeride.store.records import State
 from freeride.system import task_environment as variables
@@ -29,6 +29,8 @@ def prepare(claim: Claim) -> dict[str, str]:
         raise FreeRideError(f"its directory, {record.request.cwd}, is gone")
     (directory / "files").mkdir(mode=0o700, exist_ok=True)
     (directory / "error").unlink(missing_ok=True)
+    if record.request.watched:
+        held_paths.hold(claim, record.request.watched)
     ours = {
         variables.TASK_DIR: str(directory / "files"),
         variables.CHECKPOINT_DIR: str(directory / CHECKPOINT_FOLDER),
@@ -38,14 +40,16 @@ def prepare(claim: Claim) -> dict[str, str]:
         variables.RUN: str(record.run),
         variables.SHARD: str(record.request.shard or "0/1"),
     }
-    if record.request.whole_id:
-        ours[variables.SHARDS_DIR] = str(directory.with_name(record.request.whole_id))
+    if record.request.shard:
+        ours[variables.SHARDS_DIR] = str(directory.with_name(record.request.shard.whole_id))
     return {"PYTHONUNBUFFERED": "1"} | claim.environment() | ours
 
 
 def failure(claim: Claim, exit_code: int | None) -> str | None:
+    """What went wrong in a run that has just ended, if anything did."""
     if exit_code == 0:
-        return None
+        watched = claim.record.request.watched
+        return held_paths.finish(claim, watched) if watched else None
     if exit_code is None:
         return "its supervisor died"
     if exit_code < 0:
