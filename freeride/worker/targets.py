@@ -20,8 +20,9 @@ BUILT_IN = {
     "image-classify": "freeride.tasks.vision.classify:image_classify",
     "generate": "freeride.tasks.language.generate:generate",
     "embed": "freeride.tasks.language.embed:embed",
+    "openai-batch": "freeride.tasks.language.openai_batch:openai_batch",
 }
-SHARDABLE = ("embed", "generate", "image-classify", "resize")
+SHARDABLE = ("embed", "generate", "image-classify", "openai-batch", "resize")
 
 
 def _split(target: str) -> tuple[Path, str]:

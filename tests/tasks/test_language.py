@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 
@@ -14,8 +13,9 @@ from bench.harness import inputs
 from freeride import Client, FreeRideError
 from freeride.agents.temporary import running_agent
 from freeride.system import devices
-from freeride.tasks.language import generate, models, records
+from freeride.tasks.language import models, records
 from tests.helpers import BACKENDS, CORE, ROOT, run_alone, trainer
+from tests.tasks.language_models import BART, TEXTS, WORDS, read_lines, save_model, save_tokenizer, write_lines
 
 pytestmark = pytest.mark.lane("untimed")
 
@@ -29,16 +29,8 @@ def tiny_model(tmp_path_factory):
     return path
 
 
-def write_lines(key, texts):
-    Path("in.jsonl").write_text("".join(json.dumps({"id": f"r{n}", key: text}) + "\n" for n, text in enumerate(texts)))
-
-
-def read_lines(path="out.jsonl"):
-    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
-
-
 def test_batched_generation_equals_plain_transformers(monkeypatch):
-    monkeypatch.setattr(generate, "PREFILL_TOKENS", 12)
+    monkeypatch.setattr(models, "PREFILL_TOKENS", 12)
     prompts = ["The capital of France is", "def", "Pipeline parallel training leaves each GPU idle, because", "Zoë"]
     write_lines("prompt", prompts)
     run_alone("generate", "in.jsonl", "--model", GPT2, "--out", "out.jsonl", "--max-new-tokens", "8", "--batch", "3")
@@ -103,7 +95,7 @@ def test_prompts_that_go_in_piece_by_piece_give_the_same(backend, tiny_model, mo
     assert models.has_plain_cache(transformers.AutoModelForCausalLM.from_pretrained(tiny_model))
     inputs.prompts(Path("in.jsonl"), 12, 3, 40)
     for name, tokens in (("whole.jsonl", 10**6), ("out.jsonl", 50)):
-        monkeypatch.setattr(generate, "PREFILL_TOKENS", tokens)
+        monkeypatch.setattr(models, "PREFILL_TOKENS", tokens)
         run_alone("generate", "in.jsonl", "--model", tiny_model, "--max-new-tokens=6", "--out", name, backend=backend)
     assert read_lines() == read_lines("whole.jsonl")
 
@@ -135,31 +127,6 @@ def test_an_unmodified_fine_tuning_script_runs_in_bubbles(client, tiny_model):
     assert status["state"] == "done", client.logs(task_id)
     assert "step 3 loss" in client.logs(task_id)
     assert Path("tuned/model.safetensors").exists()
-
-
-WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "far", "home"]
-TEXTS = ["the cat sat on a mat", "dog", "a dog ran far", "the cat ran", "home", "far far far far home a"]
-
-
-def save_tokenizer(path, **special_tokens):
-    """As Llama's: a word's token holds the space before it, which decoding drops at the start of a text."""
-    tokens = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in WORDS)]
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({token: n for n, token in enumerate(tokens)}, "<unk>"))
-    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special_tokens)
-    tokenizer.save_pretrained(path)
-    return tokenizer
-
-
-def save_model(path, kind, **settings):
-    torch.manual_seed(1)
-    shape = {"vocab_size": 14, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = kind(kind.config_class(**shape, intermediate_size=32, initializer_range=0.5, **settings)).eval()
-    model.save_pretrained(path)
-    return model
-
-
-BART = {"decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.5}
 
 
 @pytest.mark.parametrize(

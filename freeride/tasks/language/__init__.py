@@ -1,1 +1,1 @@
-"""Hugging Face models over JSON Lines: the `generate` and `embed` tasks."""
+"""Hugging Face models over JSON Lines: the `generate`, `embed` and `openai-batch` tasks."""

@@ -52,7 +52,7 @@ def embed(
                 cut.add(id(record))
             elif not tokens:
                 record.fail("the text has no tokens")
-        return records.batches(window, batch, batch_tokens, 0)
+        return records.batches(window, batch, batch_tokens)
 
     def run(rows: list[Record]) -> None:
         vectors = encoder.encode(rows)

@@ -42,7 +42,7 @@ class PlainEncoder:
         return list(self._tokenizer(texts, **options).input_ids)
 
     def encode(self, rows: list[Record]) -> torch.Tensor:
-        given = models.padded(rows, "right", self.network.device)
+        given = models.padded([record.tokens for record in rows], "right", self.network.device)
         states, lengths = self.network(**given).last_hidden_state.float(), given.attention_mask.sum(1)
         if self._pooling in ("first", "last"):
             vectors = states[torch.arange(len(rows)), (lengths - 1) * (self._pooling == "last")]

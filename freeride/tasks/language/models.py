@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from freeride import FreeRideError
-from freeride.tasks.language.records import Record
 
 NO_LIMIT = 10**9
 CACHE_BYTES = 4 * 2**30
 BATCH_TOKENS = (4096, 131072)
+PREFILL_TOKENS = 4096  # prompts go in so many tokens at a time, so that no kernel is long
 
 
 @contextlib.contextmanager
@@ -48,7 +48,16 @@ def context_length(model: Any) -> int:
     return positions if padding_index is None else positions - int(padding_index) - 1
 
 
-def tokens_that_fit_the_cache(model: Any) -> int:
+def vocabulary(model: Any) -> int:
+    return int(model.config.get_text_config(decoder=True).vocab_size)
+
+
+def end_tokens(model: Any) -> set[int]:
+    tokens = model.generation_config.eos_token_id
+    return set(tokens) if isinstance(tokens, list) else {tokens} - {None}
+
+
+def tokens_that_fit_the_cache(model: Any, cache_bytes: int = CACHE_BYTES) -> int:
     """Decoding is bound by the host and by reading the weights, so a batch should be as large as memory allows.
 
     It goes by the model alone, and not by the memory that is free, so that every run makes the same batches.
@@ -60,7 +69,7 @@ def tokens_that_fit_the_cache(model: Any) -> int:
     if not (layers and width and heads):
         return least
     cached_width = (getattr(config, "num_key_value_heads", None) or heads) * width // heads
-    return int(min(max(least, CACHE_BYTES // (2 * layers * cached_width * model.dtype.itemsize)), most))
+    return int(min(max(least, cache_bytes // (2 * layers * cached_width * model.dtype.itemsize)), most))
 
 
 def has_plain_cache(model: Any) -> bool:
@@ -83,15 +92,15 @@ def is_blind_to_padding(model: Any) -> bool:
     return takes_positions and not settings.min_length and not getattr(model, "_is_stateful", False)
 
 
-def padded(batch: list[Record], side: str, device: Any) -> Any:
+def padded(batch: list[list[int]], side: str, device: Any) -> Any:
     """Each row is filled with its own first token.
 
     The tokenizer's padding token may be missing, or unknown to the model, and a repetition penalty would count it.
     """
-    width, rows, masks = max(len(record.tokens) for record in batch), [], []
-    for record in batch:
-        gap = width - len(record.tokens)
+    width, rows, masks = max(map(len, batch)), [], []
+    for tokens in batch:
+        gap = width - len(tokens)
         before, after = (gap, 0) if side == "left" else (0, gap)
-        rows.append(record.tokens[:1] * before + record.tokens + record.tokens[:1] * after)
-        masks.append([0] * before + [1] * len(record.tokens) + [0] * after)
+        rows.append(tokens[:1] * before + tokens + tokens[:1] * after)
+        masks.append([0] * before + [1] * len(tokens) + [0] * after)
     return transformers.BatchEncoding({"input_ids": rows, "attention_mask": masks}, tensor_type="pt").to(device)
