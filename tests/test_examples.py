@@ -55,14 +55,13 @@ def test_the_megatron_trainer_with_both_ranks_on_one_gpu():
     job = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29517"}
     job |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     command = [sys.executable, ROOT / "examples/megatron_trainer.py", "--steps=10"]
+
+    def start_rank(**own):
+        return subprocess.Popen(command, env=os.environ | job | own, stdout=subprocess.PIPE, text=True)
+
     with running_agent([gpu]):
-        first, last = (
-            subprocess.Popen(command, env=os.environ | job | own, stdout=subprocess.PIPE, text=True)
-            for own in (
-                {"RANK": "0", "NCCL_HOSTID": "first", "FREERIDE_DEVICE": "cpu:9999"},
-                {"RANK": "1", "NCCL_HOSTID": "last"},
-            )
-        )
+        first = start_rank(RANK="0", NCCL_HOSTID="first", FREERIDE_DEVICE="cpu:9999")
+        last = start_rank(RANK="1", NCCL_HOSTID="last")
         try:
             assert "step 10 loss" in last.communicate(timeout=120)[0]
         finally:

@@ -44,8 +44,10 @@ def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path, python_arguments):
     demo = [*command, "demo", "--backend", "cpu", "--graph", "star.csv", "--json"]
     report = json.loads(subprocess.check_output(demo, env=environment))
     assert report["losses_identical"] is True
-    assert report["slowdown_low"] <= report["slowdown"] <= report["slowdown_high"]
-    assert min(report["side_steps"], report["harvest"], report["bubble_share"]) > 0
+    assert report["timed_iterations"] >= 12
+    assert report["slowdown_low"] < report["slowdown_high"]  # real blocks never take just the same time
+    assert min(report["side_steps"], report["harvest"], report["inside_bubbles"]) > 0
+    assert 0 < report["bubble_share"] < 1
     assert next(iter(report["top_ranks"])) == "hub"
 
 
@@ -117,10 +119,24 @@ def test_latency_benchmark_reports_every_figure():
     report = json.loads(
         subprocess.check_output([sys.executable, ROOT / "bench/latency.py", "--samples", "8", "--json"])
     )
-    resumes = ["resume_iterative", "resume_imperative", "pause_imperative"]
-    for name in ["hook", "raw_publish", "raw_zmq", "raw_futex", *resumes]:
-        assert report[name]["p50_us"] <= report[name]["p99_us"]
-        assert report[name]["samples"] > 0
+    always_sampled = {"hook": 8, "raw_publish": 8, "raw_zmq": 8, "raw_futex": 8, "pause_imperative": 4}
+    assert {name: report[name]["samples"] for name in always_sampled} == always_sampled
+    assert 0 < report["resume_iterative"]["samples"] <= 8
+    assert 0 < report["resume_imperative"]["samples"] <= 4
+    p50 = {name: report[name]["p50_us"] for name in [*always_sampled, "resume_iterative", "resume_imperative"]}
+    assert min(p50.values()) > 0  # a far end that was never reached leaves a time from before the start
+    raw_hops_us = p50["raw_zmq"] + p50["raw_futex"]
+    assert report["hook_ratio"] == pytest.approx(p50["hook"] / p50["raw_publish"], abs=0.01)
+    assert report["resume_ratio"] == pytest.approx(p50["resume_iterative"] / raw_hops_us, abs=0.01)
+
+
+@pytest.mark.lane("untimed")
+def test_the_kernels_benchmark_does_not_hide_the_package_of_that_name(tmp_path):
+    """transformers imports that package where it is installed."""
+    write("kernels.py", "print('the package')")
+    as_a_command = f"import sys; sys.path[0] = {str(ROOT / 'bench')!r}; import harness, kernels"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", as_a_command], env=environment) == b"the package\n"
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,7 @@ def test_a_queue_of_version_1_runs(paths):
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # loading a task adds its folder
     Path("out.txt").write_text("kept\nnot committed\n")
     state = {"states": {"books": {"total": 100}}, "generators": {"python": random.getstate()}}
     Path("state-00").write_bytes(pickle.dumps(state))
@@ -54,7 +56,8 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
 
 def test_a_sharded_task_of_version_1_runs(paths):
     whole_id = "s" + TASK_ID[1:]
-    store, record = Store(paths.state), json.loads(RECORD) | {"state": "queued"}
+    store = Store(paths.state)
+    record = json.loads(RECORD) | {"state": "queued"}
     record["request"] |= {"argv": ["/bin/sh", "-c", "echo $FREERIDE_SHARD"]}
     record["request"] |= {"shard": {"whole_id": whole_id, "index": 1, "count": 2}}
     store.create()
