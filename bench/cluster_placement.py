@@ -4,7 +4,6 @@ Each node has eight GPUs of random bubble share and room. One task is submitted 
 Time is virtual, and the CPU time of each part is measured. Ray, the network and the shared storage are left out.
 """
 
-import argparse
 import random
 from typing import Any
 
@@ -53,9 +52,8 @@ def measure(node_count: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.parser(__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[10, 100, 1000])
-    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if min(options.nodes) < 1:
         parser.error("a cluster has at least 1 node")

@@ -6,7 +6,6 @@ first jump, and start no more tasks.
 Example: python bench/guard.py --jumps 50
 """
 
-import argparse
 import contextlib
 import json
 import statistics
@@ -51,9 +50,12 @@ def _order(child: Child, *words: object) -> Any:
 def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) -> dict[str, Any]:
     """Every other jump is one allocation, and the rest come in pieces of 1 GiB."""
     _order(trainer, "step")
-    alone = [_order(trainer, "jump", in_pieces) for in_pieces in (0, 1, 0, 1)][2:]  # the first two compile
+    for in_pieces in (0, 1):  # the first jump of each kind compiles
+        _order(trainer, "jump", in_pieces)
+    alone = [_order(trainer, "jump", in_pieces) for in_pieces in (0, 1)]
     waits_s, is_identical = [], True
     for number in range(count):
+        in_pieces = number % 2
         page.fields.memory_wanted_until_ns = 0
         each_bytes = (devices.gpu_memory(gpu).free_bytes - HEADROOM_BYTES) // 2
         with contextlib.ExitStack() as stack:
@@ -62,15 +64,16 @@ def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) ->
                 stack.enter_context(Supervised(page, owner, command, directory / f"log{owner}-")) for owner in (1, 2)
             ]
             for owner, task in enumerate(tasks, 1):
-                task.slot.released, task.slot.gpu_unseen_bytes = 1, G // 2  # it needs no bubble for its context
+                task.slot.released = 1  # it needs no bubble for its context
+                task.slot.gpu_unseen_bytes = G // 2
                 page.ring(owner)
             while not all(task.output() for task in tasks):
                 time.sleep(0.01)
             if {task.output() for task in tasks} != {"holding\n"}:
                 raise FreeRideError(f"a task did not start: {[task.output() for task in tasks]}")
-            beside = _order(trainer, "jump", number % 2)
-        waits_s.append(beside["seconds"] - alone[number % 2]["seconds"])
-        is_identical &= beside["loss"] == alone[number % 2]["loss"]
+            beside = _order(trainer, "jump", in_pieces)
+        waits_s.append(beside["seconds"] - alone[in_pieces]["seconds"])
+        is_identical &= beside["loss"] == alone[in_pieces]["loss"]
     return {
         "jumps": count,
         "median_wait_s": statistics.median(waits_s),
@@ -84,26 +87,26 @@ def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) ->
 def _iteration_cost(guarded: list[Child], plain: list[Child]) -> dict[str, float]:
     """Processes differ among themselves, so the interval is over pairs of them."""
     rises = []
-    for pair in zip(guarded, plain, strict=True):
-        seconds = [[_order(child, "time") for child in pair] for _ in range(BLOCKS)]
-        with_guard_s, without_s = map(sum, zip(*seconds[1:], strict=True))
-        rises.append(with_guard_s / without_s - 1)
+    for with_guard, without in zip(guarded, plain, strict=True):
+        with_guard_s, without_s = [], []
+        for _ in range(BLOCKS):
+            with_guard_s.append(_order(with_guard, "time"))
+            without_s.append(_order(without, "time"))
+        rises.append(sum(with_guard_s[1:]) / sum(without_s[1:]) - 1)  # the first block warms up
     rise, margin = mean_and_margin(rises)
     return {"slowdown": rise, "slowdown_low": rise - margin, "slowdown_high": rise + margin}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("--jumps", type=int, choices=range(1, 1000), metavar="N", default=50, help="for each trainer")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
-    parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
     if not (gpus := devices.visible_gpus()):
         raise FreeRideError("no GPU is visible")
     with private_directory() as directory, contextlib.ExitStack() as stack:
-        paths = Paths.from_environment(
-            {"FREERIDE_DIR": stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))}
-        )
+        home = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+        paths = Paths.from_environment({"FREERIDE_DIR": home})
         make_private(paths.live)
         page = Page.create(paths.page(gpus[0]))
         guard = {"LD_PRELOAD": str(binaries.GUARD_LIBRARY), "FREERIDE_GUARD": str(paths.live)}
@@ -114,7 +117,8 @@ def main() -> None:
             )
 
         trainers = {name: start(name.split(",")[0], guard | TRAINERS[name]) for name in options.trainers}
-        guarded, plain = ([start("torch", variables) for _ in range(PROCESS_PAIRS)] for variables in (guard, {}))
+        guarded = [start("torch", guard) for _ in range(PROCESS_PAIRS)]
+        plain = [start("torch", {}) for _ in range(PROCESS_PAIRS)]
         for child in (*trainers.values(), *guarded, *plain):
             _order(child, "ready")
         report = {"iteration": _iteration_cost(guarded, plain), "launch": _order(guarded[0], "launch-cost")}

@@ -66,7 +66,11 @@ def _order(child: Child, order: str) -> float:
 
 
 def _launch_us(child: Child, repeats: int = REPEATS) -> float:
-    return round(statistics.median([_order(child, "hold"), _order(child, "open")][1] for _ in range(repeats)), 2)
+    times_us = []
+    for _ in range(repeats):
+        _order(child, "hold")
+        times_us.append(_order(child, "open"))
+    return round(statistics.median(times_us), 2)
 
 
 def measure(environment: dict[str, str]) -> dict[str, float | list[float]]:
@@ -77,7 +81,8 @@ def measure(environment: dict[str, str]) -> dict[str, float | list[float]]:
             _launch_us(stack.enter_context(child), 1)
             return child
 
-        trainer, tasks = start(), [start(CUDA_MPS_CLIENT_PRIORITY="1") for _ in range(TASKS)]
+        trainer = start()
+        tasks = [start(CUDA_MPS_CLIENT_PRIORITY="1") for _ in range(TASKS)]
         alone_us, beside_us = _launch_us(trainer), []
         for task in tasks:
             _order(task, "hold")
@@ -87,12 +92,12 @@ def measure(environment: dict[str, str]) -> dict[str, float | list[float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser = common.parser(__doc__)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
-        return serve()
+        serve()
+        return
     if not (gpus := devices.visible_gpus()):
         raise FreeRideError("no GPU is visible")
     on_gpu = {"CUDA_VISIBLE_DEVICES": gpus[0]}
@@ -100,9 +105,10 @@ def main() -> None:
     with mps.daemon(gpus[0]) as variables:
         report["mps"] = measure(on_gpu | variables)
     if options.json:
-        return common.print_json(report)
+        common.print_json(report)
+        return
     rows = [[mode, *map(str, figures.values())] for mode, figures in report.items()]
-    return common.print_markdown(["Sharing", "A launch alone, µs", "Beside each held task, µs"], rows)
+    common.print_markdown(["Sharing", "A launch alone, µs", "Beside each held task, µs"], rows)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 Example: python bench/kernels.py pagerank resize
 """
 
-import argparse
 import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -24,9 +23,8 @@ def _table_row(row: dict[str, Any]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("kernels", nargs="*", metavar="KERNEL", help=f"any of {', '.join(KERNELS)}; by default all")
-    parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
     if unknown := set(options.kernels) - set(KERNELS):
         parser.error(f"unknown kernel {unknown.pop()!r}")
@@ -39,8 +37,10 @@ def main() -> None:
     rows = []
     for module, case, prepared in pending:
         for row in module.measure(case, prepared.result()):
-            rows.append(row | ({"speedup": row["peer_ms"] / row["ours_ms"]} if "peer_ms" in row else {}))
-            common.say(json.dumps(rows[-1]))
+            if "peer_ms" in row:
+                row["speedup"] = row["peer_ms"] / row["ours_ms"]
+            rows.append(row)
+            common.say(json.dumps(row))
     if options.json:
         common.print_json({"rows": rows})
         return

@@ -3,7 +3,6 @@
 docs/cluster.md has the sources and the assumptions.
 """
 
-import argparse
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +43,9 @@ LAYOUTS = [
 
 
 def forecast(layout: Layout, harvest: float, slowdown: float) -> dict[str, Any]:
-    each = layout.stages
-    job = Job(layout.micro_batches, (1.0,) * each, (BACKWARD_IN_FORWARDS,) * each, (0.0,) * each, (0.0,) * (each - 1))
+    stages = layout.stages
+    forward, backward = (1.0,) * stages, (BACKWARD_IN_FORWARDS,) * stages
+    job = Job(layout.micro_batches, forward, backward, (0.0,) * stages, (0.0,) * (stages - 1))
     bubble_share = simulate(job, one_f_one_b(job)).bubble_share
     net_gain = bubble_share * harvest - slowdown
     return {
@@ -61,12 +61,11 @@ def forecast(layout: Layout, harvest: float, slowdown: float) -> dict[str, Any]:
 
 def main() -> None:
     least_measured = min(row["harvest"] for row in json.loads(MEASURED.read_text())["rows"])
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.parser(__doc__)
     parser.add_argument(
         "--harvest", type=float, default=least_measured, help="by default the least of the CNNs' on the rig"
     )
     parser.add_argument("--slowdown", type=float, default=Options().max_slowdown, help="by default the whole budget")
-    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not (0 <= options.harvest <= 1 and 0 <= options.slowdown <= 1):
         parser.error("--harvest and --slowdown are fractions, from 0 to 1")
@@ -75,17 +74,16 @@ def main() -> None:
         common.print_json({"simulated": True, "harvest": options.harvest, "slowdown": options.slowdown, "rows": rows})
         return
     print(f"Simulated, with a harvest of {options.harvest:.1%} and a slowdown of {options.slowdown:.1%}.\n")
-    header = ["Layout", "GPUs", "Stages", "Micro-batches", "Bubble share", "Net gain", "In GPUs"]
-    cells = [
-        "{layout}",
-        "{gpus:,}",
-        "{stages}",
-        "{micro_batches}",
-        "{bubble_share:.1%}",
-        "{net_gain:.1%}",
-        "{gpus_won:.0f}",
-    ]
-    common.print_markdown(header, [[cell.format(**row) for cell in cells] for row in rows])
+    columns = {
+        "Layout": "{layout}",
+        "GPUs": "{gpus:,}",
+        "Stages": "{stages}",
+        "Micro-batches": "{micro_batches}",
+        "Bubble share": "{bubble_share:.1%}",
+        "Net gain": "{net_gain:.1%}",
+        "In GPUs": "{gpus_won:.0f}",
+    }
+    common.print_markdown(list(columns), [[cell.format(**row) for cell in columns.values()] for row in rows])
 
 
 if __name__ == "__main__":

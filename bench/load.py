@@ -5,15 +5,14 @@ The devices are cores, so with fewer than eight it uses as many as there are.
 Example: python bench/load.py --json
 """
 
-import argparse
 import os
 import time
 from typing import Any
 
 import psutil
 from harness import common
-from latency import Rig
 from latency_cases import peers
+from latency_cases.rig import Rig
 
 from freeride.bus.page import Page
 from freeride.client import Client
@@ -26,12 +25,30 @@ from freeride.system.processes import Child, cpu_seconds
 DEVICES = 8
 EVENTS_PER_S = 1000
 PARTS = 4
+TASKS_A_DEVICE = 4
 
 
 def _resumes(rig: Rig, samples: int) -> dict[str, float]:
     rig.samples_ns.clear()
     rig.repeat(samples, rig.iterative)
     return common.percentiles_us(rig.samples_ns["resume_iterative"])
+
+
+def _count_tasks(state: str) -> int:
+    return sum(task["state"] == state for task in Client().status()["tasks"])
+
+
+def _loaded_part(rig: Rig, samples: int, pages: list[Page], agent: psutil.Process) -> dict[str, float]:
+    def count_bubbles() -> int:
+        return sum(page.fields.bubble_count for page in pages)
+
+    bubbles_before, cpu_before_s, start_s = count_bubbles(), cpu_seconds(agent.pid), time.monotonic()
+    part = _resumes(rig, samples)
+    wall_s = time.monotonic() - start_s
+    part["events_per_s"] = (count_bubbles() - bubbles_before) / wall_s
+    part["agent_core_share"] = (cpu_seconds(agent.pid) - cpu_before_s) / wall_s
+    part["rss_mb"] = agent.memory_info().rss / 1e6
+    return part
 
 
 def measure(tasks: int, samples: int) -> dict[str, Any]:
@@ -46,35 +63,28 @@ def measure(tasks: int, samples: int) -> dict[str, Any]:
         report["idle"]["rss_mb"] = agent.memory_info().rss / 1e6
 
         os.sched_setaffinity(0, cores)
-        for number in range(tasks + 4 * len(others)):  # those beyond `tasks` run
+        for number in range(tasks + TASKS_A_DEVICE * len(others)):  # those beyond `tasks` run
             Store(paths.state).add(Request("sleep", ["sleep", str(10**6 + number)], "/", False), dict(os.environ))
         for core in others:
             rig.enter_context(Child([peers.__file__, "trainer", rig.board_path, core, EVENTS_PER_S / len(others)]))
-        while [each["state"] for each in Client().status()["tasks"]].count("running") <= 4 * len(others):
+        while _count_tasks("running") <= TASKS_A_DEVICE * len(others):
             time.sleep(1)
-        report["queued"] = [each["state"] for each in Client().status()["tasks"]].count("queued")
+        report["queued"] = _count_tasks("queued")
         os.sched_setaffinity(0, {measured})
 
         pages = [Page(paths.page(f"cpu:{core}")) for core in (*others, measured)]
-        report["loaded"] = []
-        for _ in range(PARTS):
-            before = sum(page.fields.bubble_count for page in pages), cpu_seconds(agent.pid), time.monotonic()
-            part = _resumes(rig, samples)
-            after = sum(page.fields.bubble_count for page in pages), cpu_seconds(agent.pid), time.monotonic()
-            events, cpu_s, wall_s = (end - start for start, end in zip(before, after, strict=True))
-            part |= {"events_per_s": events / wall_s, "agent_core_share": cpu_s / wall_s}
-            report["loaded"].append(part | {"rss_mb": agent.memory_info().rss / 1e6})
+        report["loaded"] = [_loaded_part(rig, samples, pages, agent) for _ in range(PARTS)]
         task.steps()  # raises if it has failed
     report["resume_ratio"] = max(part["p50_us"] for part in report["loaded"]) / report["idle"]["p50_us"]
     return report
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("--tasks", type=int, choices=range(1, 19_000), metavar="N", default=10_000)
     parser.add_argument("--samples", type=int, choices=range(4, 100_000), metavar="N", default=200)
-    parser.add_argument("--json", action="store_true", help="print only JSON")
-    options, hardware = parser.parse_args(), common.hardware()
+    options = parser.parse_args()
+    hardware = common.hardware()  # before this process is pinned
     report = measure(options.tasks, options.samples)
     if options.json:
         common.print_json({"hardware": hardware, **report})

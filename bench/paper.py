@@ -42,7 +42,9 @@ def _label(stage: int, changes: dict[str, int]) -> str:
 
 
 def _is_chosen(case: tuple[str, int, dict[str, int]], words: list[str]) -> bool:
-    return not words or any(word in f"{case[0]}, {_label(*case[1:])}" for word in words)
+    task, stage, changes = case
+    description = f"{task}, {_label(stage, changes)}"
+    return not words or any(word in description for word in words)
 
 
 def run_slices(names: list[str], options: argparse.Namespace) -> None:
@@ -56,19 +58,29 @@ def run_slices(names: list[str], options: argparse.Namespace) -> None:
     if not cases:
         raise FreeRideError("--only matches no row of these slices")
     for task, stage, changes in cases:
-        plans[label := _label(stage, changes)] = dataclasses.replace(Plan.one_gpu_rig(gpus[0], stage), **changes)
-        rigs_of_task[task] = list(dict.fromkeys([*rigs_of_task.get(task, []), label]))
+        label = _label(stage, changes)
+        plans[label] = dataclasses.replace(Plan.one_gpu_rig(gpus[0], stage), **changes)
+        if label not in rigs_of_task.setdefault(task, []):
+            rigs_of_task[task].append(label)
     with private_directory() as directory:
         bench = Bench(Experiment(plans, rigs_of_task, options.pairs, options.iterations), gpus[0], directory)
         bench.run()
     measured = {(row["task"], row["rig"]): row | bench.free[row["task"]] for row in bench.rows}
     options.results.mkdir(parents=True, exist_ok=True)
     for name in names:
-        earlier = merged(RESULTS).get(name, {"rows": []}) if options.only else {"rows": []}
-        kept = {(row["task"], row["rig"]): {"commit": earlier["commit"]} | row for row in earlier["rows"]} | measured
-        rows = [kept[key] for task, stage, changes in SLICES[name] if (key := (task, _label(stage, changes))) in kept]
+        known = _stored_rows(name) | measured if options.only else measured
+        keys = [(task, _label(stage, changes)) for task, stage, changes in SLICES[name]]
+        rows = [known[key] for key in keys if key in known]
         stored = {"format_version": FORMAT_VERSION, "commit": commit, "hardware": common.hardware(), "rows": rows}
         (options.results / f"{name}.json").write_text(json.dumps(stored, indent=1) + "\n")
+
+
+def _stored_rows(name: str) -> dict[tuple[str, str], dict[str, Any]]:
+    """By task and rig. Each names the commit that it was measured at."""
+    stored = merged(RESULTS).get(name)
+    if stored is None:
+        return {}
+    return {(row["task"], row["rig"]): {"commit": stored["commit"]} | row for row in stored["rows"]}
 
 
 def _commit() -> str:
@@ -85,17 +97,19 @@ def merged(results: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("--run", nargs="+", choices=["all", *SLICES], default=[])
     parser.add_argument("--only", nargs="+", default=[], metavar="TEXT", help="just the rows whose task or rig has it")
     parser.add_argument("--pairs", type=int, choices=range(2, 1000), metavar="N", default=10, help="pairs of blocks")
     parser.add_argument("--iterations", type=int, choices=range(1, 21), metavar="N", default=6, help="timed in a block")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--commit", help="by default, what git says")
-    parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
-    for names in [[name] for name in SLICES] if "all" in options.run else filter(None, [options.run]):
-        run_slices(names, options)
+    if "all" in options.run:
+        for name in SLICES:
+            run_slices([name], options)
+    elif options.run:
+        run_slices(options.run, options)
 
     slices = merged(options.results)
     missing = [name for name in SLICES if name not in slices]

@@ -8,6 +8,7 @@ Example: python bench/soak.py --faults 200
 
 import argparse
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -29,13 +30,19 @@ def _mount_tmpfs(where: Path | str, size: str) -> list[str]:
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("--faults", type=int, choices=range(1, 10**6), metavar="N", default=200)
     parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", action="store_true", help="print only JSON")
     parser.add_argument("--in-own-namespace", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
+
+
+def _in_shuffled_rounds(kinds: list[str], count: int, draws: random.Random) -> list[str]:
+    names: list[str] = []
+    while kinds and len(names) < count:
+        names += draws.sample(kinds, len(kinds))
+    return names[:count]
 
 
 def main() -> None:
@@ -49,13 +56,14 @@ def main() -> None:
     kinds = [name for name in options.only if options.in_own_namespace or name not in NEED_MOUNTS]
     rows = []
     with private_directory() as directory:
-        (disk := directory / "disk").mkdir()
+        disk = directory / "disk"
+        disk.mkdir()
         os.environ["FREERIDE_STATE_DIR"] = str(disk / "state")
-        for where, size in [(disk, "256m"), ("/dev/shm", "8m")] * options.in_own_namespace:
-            subprocess.run(_mount_tmpfs(where, size), check=True)
+        if options.in_own_namespace:
+            subprocess.run(_mount_tmpfs(disk, "256m"), check=True)
+            subprocess.run(_mount_tmpfs("/dev/shm", "8m"), check=True)
         with Arena(disk, options.seed) as arena:
-            rounds = (arena.random.sample(kinds, len(kinds)) for _ in range(-(-options.faults // max(1, len(kinds)))))
-            for name in [name for names in rounds for name in names][: options.faults]:
+            for name in _in_shuffled_rounds(kinds, options.faults, arena.random):
                 start_s, complaint = time.monotonic(), None
                 try:
                     arena.suffer(FAULTS[name])
@@ -66,7 +74,8 @@ def main() -> None:
             blocks = arena.training.blocks
         if options.in_own_namespace:
             subprocess.run(["umount", "--lazy", disk], check=True)
-    failed, left_out = [row for row in rows if row["complaint"]], sorted(set(options.only) - set(kinds))
+    failed = [row for row in rows if row["complaint"]]
+    left_out = sorted(set(options.only) - set(kinds))
     if options.json:
         common.print_json({"rows": rows, "left_out": left_out, "blocks_compared": blocks})
     else:

@@ -3,7 +3,6 @@
 Example: python bench/throughput.py resize generate
 """
 
-import argparse
 import contextlib
 import functools
 import json
@@ -77,8 +76,9 @@ def generate(directory: Path) -> dict[str, Any]:
     import transformers
 
     count, batch, shape = (2048, 256, (12, 768)) if BACKEND == "cuda" else (64, 16, (2, 128))
-    inputs.language_model(model := directory / "model", *shape)
-    inputs.prompts(prompts := directory / "prompts.jsonl", count, 8, 200)
+    model, prompts = directory / "model", directory / "prompts.jsonl"
+    inputs.language_model(model, *shape)
+    inputs.prompts(prompts, count, 8, 200)
     texts = [json.loads(line)["prompt"] for line in prompts.read_text().splitlines()]
 
     def plain(texts: list[str]) -> None:
@@ -97,14 +97,16 @@ def generate(directory: Path) -> dict[str, Any]:
         "--out",
         directory / "out.jsonl",
     )
-    ours_s, peer_s = _task_seconds("generate", prompts, "--model", model, *options), _seconds(lambda: plain(texts))
+    ours_s = _task_seconds("generate", prompts, "--model", model, *options)
+    peer_s = _seconds(lambda: plain(texts))
     return {"tokens_per_s": count * NEW_TOKENS / ours_s, "transformers_tokens_per_s": count * NEW_TOKENS / peer_s}
 
 
 def edge_list(directory: Path) -> dict[str, Any]:
     """100M edges as text, read in a process of its own for its peak memory."""
     edges, block, random = 10**8, 10**6, np.random.default_rng(0)
-    with (path := directory / "edges.txt").open("wb") as file:
+    path = directory / "edges.txt"
+    with path.open("wb") as file:
         for _ in range(edges // block):
             file.write(inputs.digit_lines(list(random.integers(10**6, 10**7, (2, block), np.int32)), [7, 7]))
     program = "import sys, pathlib, freeride.tasks.files.graphs as g; g.read_graph(pathlib.Path(sys.argv[1]))"
@@ -121,8 +123,9 @@ def named_vertices(directory: Path) -> dict[str, Any]:
 
     edges = np.random.default_rng(0).integers(10**6, 2 * 10**6, (2, 4 * 10**6), np.int32)
     numbered = inputs.digit_lines(list(edges), [7, 7])
-    (numbers := directory / "numbers.txt").write_bytes(numbered)
-    (names := directory / "names.txt").write_bytes(re.sub(rb"\b1", b"user_", numbered))
+    numbers, names = directory / "numbers.txt", directory / "names.txt"
+    numbers.write_bytes(numbered)
+    names.write_bytes(re.sub(rb"\b1", b"user_", numbered))
     rounds = [[_seconds(functools.partial(read_graph, path)) for path in (numbers, names)] for _ in range(3)]
     numbers_s, names_s = np.mean(rounds, axis=0).tolist()
     return {"numbers_s": numbers_s, "names_s": names_s, "names_over_numbers": names_s / numbers_s}
@@ -132,11 +135,12 @@ CASES = {"edge-list": edge_list, "named-vertices": named_vertices, "resize": res
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("cases", nargs="+", choices=CASES)
-    parser.add_argument("--json", action="store_true", help="print only JSON")
-    options, report = parser.parse_args(), {}
-    for name in (name for name in CASES if name in options.cases):
+    options = parser.parse_args()
+    chosen = [name for name in CASES if name in options.cases]  # edge-list first: its peak is that of any child so far
+    report = {}
+    for name in chosen:
         with tempfile.TemporaryDirectory() as directory:
             report[name] = CASES[name](Path(directory))
         common.say(f"{name}: " + ", ".join(f"{key} {value:,.2f}" for key, value in report[name].items()))

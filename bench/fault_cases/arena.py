@@ -68,7 +68,8 @@ class Training:
         self._pipeline = Pipeline(self._plan, program=("-c", RANK_THAT_SAVES_ON_A_SIGNAL))
         self._pipeline.warm_up()
         self._pipeline.order("save")
-        self._alone = self._alone or self._pipeline.train(BLOCK_ITERATIONS, hooked=False)[1]
+        if not self._alone:
+            _, self._alone = self._pipeline.train(BLOCK_ITERATIONS, hooked=False)
         self._is_ending = False
         self._thread = threading.Thread(target=self._train, daemon=True)
         self._thread.start()
@@ -77,11 +78,13 @@ class Training:
         try:
             while not self._is_ending:
                 self._pipeline.order("restore")
-                if (losses := self._pipeline.train(BLOCK_ITERATIONS, hooked=True)[1]) != self._alone:
+                _, losses = self._pipeline.train(BLOCK_ITERATIONS, hooked=True)
+                if losses != self._alone:
                     self.complaint = f"the losses differ: {losses} beside {self._alone}"
                 self.blocks += 1
         except FreeRideError as error:
-            self.complaint = self.complaint if self._is_ending else f"the training ended: {error}"
+            if not self._is_ending:
+                self.complaint = f"the training ended: {error}"
 
     def close(self, first_stage: int = 0) -> None:
         self._is_ending = True
@@ -127,15 +130,17 @@ class Arena(contextlib.ExitStack):
 
     def submit_ledger(self, items: int = LEDGER_ITEMS) -> str:
         self._ledger_count += 1
-        task_id = self.submit("ledger", out := self.disk / f"ledger-{self._ledger_count}", items)
+        out = self.disk / f"ledger-{self._ledger_count}"
+        task_id = self.submit("ledger", out, items)
         self._ledgers[out] = items
         return task_id
 
     def suffer(self, fault: Callable[["Arena", str], None]) -> None:
         """Raises Violation unless everything is as if the fault had not happened."""
         self._expected, self._ledgers = {}, {}
-        task_id, moment = self.submit_ledger(), self.random.randrange(LEDGER_ITEMS - 60)
-        until(lambda: (task := self.status(task_id))["pid"] and task["steps"] >= moment, "the task does not advance")
+        task_id = self.submit_ledger()
+        fault_step = self.random.randrange(LEDGER_ITEMS - 60)
+        until(lambda: self._has_reached(task_id, fault_step), "the task does not advance")
         fault(self, task_id)
         for task in self.client.wait(*self._expected, timeout=TIMEOUT_S):
             state, reason = self._expected[task["id"]]
@@ -149,7 +154,14 @@ class Arena(contextlib.ExitStack):
         ours = psutil.Process().children(recursive=True)
         check(all(each.status() != psutil.STATUS_STOPPED for each in ours), "a process is left stopped")
 
+    def _has_reached(self, task_id: str, step: int) -> bool:
+        task = self.status(task_id)
+        return task["pid"] is not None and task["steps"] >= step
+
     def _strays(self) -> list[psutil.Process]:
-        processes = psutil.process_iter(["environ"])
-        folders = ((each, (each.info["environ"] or {}).get("FREERIDE_TASK_DIR", "")) for each in processes)
-        return [process for process, folder in folders if folder.startswith(str(self.paths.state))]
+        strays = []
+        for process in psutil.process_iter(["environ"]):
+            environment = process.info["environ"] or {}
+            if environment.get("FREERIDE_TASK_DIR", "").startswith(str(self.paths.state)):
+                strays.append(process)
+        return strays

@@ -34,7 +34,9 @@ def _signal_task(arena: Arena, task_id: str, number: int, *, its_supervisor: boo
     pid = arena.status(task_id)["pid"]
     check(pid is not None, "the task ended before the fault came")
     process = psutil.Process(pid)
-    (process.parent() if its_supervisor else process).send_signal(number)
+    if its_supervisor:
+        process = process.parent()
+    process.send_signal(number)
 
 
 @fault
@@ -108,7 +110,8 @@ def terminate_supervisor(arena: Arena, task_id: str) -> None:
 
 @fault
 def kill_supervisor_of_a_family(arena: Arena, _: str) -> None:
-    (pid_file := arena.disk / "child").unlink(missing_ok=True)
+    pid_file = arena.disk / "child"
+    pid_file.unlink(missing_ok=True)
     task_id = arena.submit("has_a_child_with_its_own_environment", pid_file)
     until(lambda: pid_file.exists() and pid_file.read_text(), "the task started no child")
     child = psutil.Process(int(pid_file.read_text()))
@@ -148,7 +151,8 @@ def task_forks(arena: Arena, _: str) -> None:
 
 @fault
 def task_floods_its_log(arena: Arena, _: str) -> None:
-    arena.client.wait(task_id := arena.submit("floods"), timeout=120)
+    task_id = arena.submit("floods")
+    arena.client.wait(task_id, timeout=120)
     log = arena.client.logs(task_id)
     check(log.endswith("the end\n") and len(log) <= 2 * SEGMENT_BYTES + 100, "the log is not bounded, or lost its end")
 

@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 G = 2**30
+JUMP_GRAIN_BYTES = 2**25
 EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
 LAUNCHES = 400  # fewer than the GPU's queue holds, so that only the host is timed
 LAUNCH_LOOP = f"""
@@ -29,22 +30,26 @@ driver = ctypes.CDLL("libcuda.so.1")
 
 def make_context() -> None:
     driver.cuInit(0)
-    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context := ctypes.c_void_p()), 0)
+    context = ctypes.c_void_p()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
     driver.cuCtxSetCurrent(context)
 
 
 def task(size_bytes: str) -> None:
     """It has work queued at the gate, as a task has between bubbles."""
     make_context()
-    result = driver.cuMemAlloc_v2(ctypes.byref(memory := ctypes.c_uint64()), ctypes.c_size_t(int(size_bytes) - G // 2))
-    result = result or driver.cuMemsetD8Async(memory, 1, ctypes.c_size_t(G), None)
-    print(f"CUDA error {result}" if result else "holding", flush=True)
+    memory = ctypes.c_uint64()
+    error = driver.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(int(size_bytes) - G // 2))
+    if not error:
+        error = driver.cuMemsetD8Async(memory, 1, ctypes.c_size_t(G), None)
+    print(f"CUDA error {error}" if error else "holding", flush=True)
     time.sleep(600)
 
 
 def free_bytes() -> int:
     make_context()
-    driver.cuMemGetInfo_v2(ctypes.byref(free := ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t()))
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
     return free.value
 
 
@@ -59,23 +64,22 @@ def launch_cost() -> dict[str, float]:
         )
         launch_ns = ctypes.CDLL(library.name).launch_ns
     launch_ns.restype = ctypes.c_double
-    driver.cuModuleLoadData(ctypes.byref(module := ctypes.c_void_p()), EMPTY_KERNEL)
-    driver.cuModuleGetFunction(ctypes.byref(kernel := ctypes.c_void_p()), module, b"empty")
+    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    driver.cuModuleLoadData(ctypes.byref(module), EMPTY_KERNEL)
+    driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"empty")
     # glibc's own dlsym, which the guard's does not stand in front of.
     own_dlsym = ctypes.CDLL("libc.so.6").dlsym
     own_dlsym.restype = ctypes.c_void_p
-    functions = (
-        ctypes.cast(driver.cuLaunchKernel, ctypes.c_void_p).value,
-        own_dlsym(ctypes.c_void_p(driver._handle), b"cuLaunchKernel"),
-    )
-    if functions[0] == functions[1]:
+    guarded = ctypes.cast(driver.cuLaunchKernel, ctypes.c_void_p).value
+    plain = own_dlsym(ctypes.c_void_p(driver._handle), b"cuLaunchKernel")
+    if guarded == plain:
         raise RuntimeError("the guard is not loaded")
-    times_ns: dict[int, list[float]] = {function: [] for function in functions}
+    times_ns: dict[Any, list[float]] = {guarded: [], plain: []}
     for turn in range(400):
-        for function in functions[:: 1 if turn % 2 else -1]:
+        for function in (guarded, plain) if turn % 2 else (plain, guarded):
             times_ns[function].append(launch_ns(ctypes.c_void_p(function), kernel))
             driver.cuCtxSynchronize()
-    guarded_ns, plain_ns = map(statistics.median, times_ns.values())
+    guarded_ns, plain_ns = statistics.median(times_ns[guarded]), statistics.median(times_ns[plain])
     return {"plain_ns": plain_ns, "added_ns": guarded_ns - plain_ns}
 
 
@@ -116,7 +120,8 @@ class Jax:
 
     def step(self, held: list[Any]) -> float:
         jax = self._jax
-        weight, factor = jax.random.normal(jax.random.key(0), (256, 256)), sum(float(each[-1, -1]) for each in held)
+        weight = jax.random.normal(jax.random.key(0), (256, 256))
+        factor = sum(float(each[-1, -1]) for each in held)
         for _ in range(3):
             loss, gradient = jax.value_and_grad(lambda w: (jax.numpy.tanh(w @ w) ** 2).mean() * factor)(weight)
             weight -= 0.1 * gradient
@@ -129,7 +134,7 @@ class Jax:
 @functools.cache
 def jump_bytes() -> int:
     """Fixed the first time, when no task is there."""
-    return (free_bytes() - G) >> 25 << 25
+    return (free_bytes() - G) // JUMP_GRAIN_BYTES * JUMP_GRAIN_BYTES
 
 
 def jump(trainer: Any, in_pieces: str) -> dict[str, Any]:

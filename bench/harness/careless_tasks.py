@@ -18,7 +18,8 @@ def ledger_lines(items: int) -> list[str]:
 @freeride.task
 def ledger(ctx: freeride.Context, out: Path, items: int) -> None:
     """An item that is lost or done twice shows in every later line."""
-    ctx.state(books=(books := {"total": 0}))
+    books = {"total": 0}
+    ctx.state(books=books)
     lines = ctx.output(out)
     for number in ctx.steps(range(items)):
         end_s = time.process_time() + 0.001

@@ -1,5 +1,6 @@
-"""What every benchmark reports beside its figures."""
+"""What every command shares: its options, its progress lines, and its report with the hardware."""
 
+import argparse
 import os
 import re
 import sys
@@ -15,6 +16,12 @@ from freeride.errors import FreeRideError
 from freeride.system import devices
 
 _START_S = time.monotonic()
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    made.add_argument("--json", action="store_true", help="print only JSON")
+    return made
 
 
 def hardware() -> dict[str, Any]:
@@ -41,8 +48,16 @@ def print_json(report: dict[str, Any]) -> None:
 
 
 def print_markdown(header: list[str], rows: list[list[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
+    for cells in (header, ["---"] * len(header), *rows):
+        print_markdown_row(cells)
+
+
+def print_markdown_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def slowdown_cell(row: dict[str, Any]) -> str:
+    return f"{row['slowdown']:.2%} ({row['slowdown_low']:.2%} to {row['slowdown_high']:.2%})"
 
 
 def run(main: Callable[[], None]) -> None:

@@ -22,12 +22,12 @@ def skewed_ratings(count: int, arrays: Any = np) -> tuple[Any, Any, Any]:
     """Users, items and ratings from a hidden model of rank 4 plus noise. Popularity falls off as a power."""
     random = arrays.random.default_rng(0)
     sizes = max(50, count // 100), max(50, count // 1000)
-    users, items = (
-        arrays.asarray(np.random.default_rng(size).permutation(size).astype(np.int32))[
-            (random.random(count) ** skew * size).astype(np.int32)
-        ]
-        for size, skew in zip(sizes, (2, 3), strict=True)
-    )
+
+    def draw_ids(size: int, skew: int) -> Any:
+        by_popularity = arrays.asarray(np.random.default_rng(size).permutation(size).astype(np.int32))
+        return by_popularity[(random.random(count) ** skew * size).astype(np.int32)]
+
+    users, items = draw_ids(sizes[0], skew=2), draw_ids(sizes[1], skew=3)
     values = 3 + 0.5 * random.standard_normal(count, dtype=np.float32)
     for _ in range(4):
         user_taste, item_taste = (random.standard_normal(size, dtype=np.float32) for size in sizes)
@@ -55,7 +55,9 @@ def ratings(path: Path, count: int) -> None:
 def graph_ratings(path: Path, scale: int, array_module: str) -> None:
     """A rating on each edge of an R-MAT graph."""
     edges = rmat_edges(scale, importlib.import_module(array_module))
-    users, items = (edges.get() if array_module == "cupy" else edges).T
+    if array_module == "cupy":
+        edges = edges.get()
+    users, items = edges.T
     path.write_bytes(digit_lines([users + 10**6, items + 10**6, 1 + (users ^ items) % 5], [7, 7, 1]))
 
 
@@ -75,11 +77,11 @@ def photos(path: Path, count: int, width: int, height: int) -> None:
 
 def prompts(path: Path, count: int, shortest: int, longest: int) -> None:
     """Passages of Python's language reference, of between `shortest` and `longest` characters."""
-    text, random = (
-        " ".join("".join(topics.values()).encode("ascii", "replace").decode().split()),
-        np.random.default_rng(0),
-    )
-    starts, lengths = random.integers(len(text) - longest, size=count), random.integers(shortest, longest + 1, count)
+    reference = "".join(topics.values()).encode("ascii", "replace").decode()
+    text = " ".join(reference.split())
+    random = np.random.default_rng(0)
+    starts = random.integers(len(text) - longest, size=count)
+    lengths = random.integers(shortest, longest + 1, count)
     with path.open("w") as file:
         for number, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
             print(json.dumps({"id": number, "prompt": text[start : start + length]}), file=file)
@@ -103,4 +105,5 @@ def language_model(path: Path, layers: int, width: int) -> None:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](Path(sys.argv[2]), *json.loads(sys.argv[3]))
+    maker, target, arguments = sys.argv[1:]
+    globals()[maker](Path(target), *json.loads(arguments))

@@ -30,7 +30,8 @@ COMPUTE_ITERATIONS = 3
 FREE_TIMING_S = 2.0
 NVML_WINDOW_S = 1.2
 
-Managed = dict[tuple[str, str], tuple[Path, Submitted]]
+Managed = dict[tuple[str, str], tuple[Path, Submitted]]  # by task and control: its agent's folder, and the task
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class Preemptions:
         self._first_count = self._page.fields.bubble_count
         self._first_granted_ns = self._page.slot(OWNER).granted_ns
         self._first_leases = self._page.slot(OWNER).leases
-        self._bubbles: dict[str, Bubble] = {}
-        self._preemptions: dict[str, Preemption] = {}
+        self._bubbles: dict[int, Bubble] = {}  # by epoch
+        self._preemptions: dict[int, Preemption] = {}
 
     def collect(self) -> None:
         self._bubbles |= {bubble.epoch: bubble for bubble in self._page.bubbles_since(self._first_count)}
@@ -62,25 +63,22 @@ class Preemptions:
 
     def shares(self, idle_s: float) -> dict[str, float]:
         """Where harvest is lost: the idle time that lay in waits worth lending, and the part that was leased."""
-        lengths_ns = (bubble.close_ns - bubble.open_ns for bubble in self._bubbles.values())
-        return {
-            "offered_share": sum(each for each in lengths_ns if each >= WORTH_LENDING_NS) / 1e9 / idle_s,
-            "granted_share": (self._page.slot(OWNER).granted_ns - self._first_granted_ns) / 1e9 / idle_s,
-        }
+        lengths_ns = [bubble.close_ns - bubble.open_ns for bubble in self._bubbles.values()]
+        offered_ns = sum(length_ns for length_ns in lengths_ns if length_ns >= WORTH_LENDING_NS)
+        granted_ns = self._page.slot(OWNER).granted_ns - self._first_granted_ns
+        return {"offered_share": offered_ns / 1e9 / idle_s, "granted_share": granted_ns / 1e9 / idle_s}
 
     def result(self) -> dict[str, Any]:
         pairs = [(self._bubbles[epoch], preemption) for epoch, preemption in self._preemptions.items()]
         if not pairs:
             return {}  # the host never got a wait queued behind running work, so no preemption was marked
         margins_ns = [bubble.open_ns + bubble.forecast_ns - preemption.lease_end_ns for bubble, preemption in pairs]
+        overruns_ns = [max(0, preemption.idle_ns - bubble.close_ns) for bubble, preemption in pairs]
+        latencies_ns = [preemption.idle_ns - preemption.closed_ns for _, preemption in pairs]
         return {
-            "overrun": common.percentiles_us(
-                [max(0, preemption.idle_ns - bubble.close_ns) for bubble, preemption in pairs]
-            ),
-            "close_to_idle": common.percentiles_us(
-                [preemption.idle_ns - preemption.closed_ns for _, preemption in pairs]
-            ),
-            "lead_us": round(statistics.median(margins_ns) / 1000),
+            "overrun": common.percentiles_us(overruns_ns),
+            "close_to_idle": common.percentiles_us(latencies_ns),  # the preemption latency
+            "lead_us": round(statistics.median(margins_ns) / 1000),  # the safety margin
             "leases": self._page.slot(OWNER).leases - self._first_leases,
         }
 
@@ -93,7 +91,7 @@ class Bench:
         self._directory = directory
         self._workloads: dict[str, workloads.Workload] = {}
         self.trainers: dict[str, dict[str, float]] = {}
-        self.free: dict[str, dict[str, float | None]] = {}
+        self.free: dict[str, dict[str, Any]] = {}
         self.rows: list[dict[str, Any]] = []
 
     def run(self) -> None:
@@ -117,8 +115,9 @@ class Bench:
                 os.environ["FREERIDE_DIR"] = str(directory)
                 self._measure(pipelines, name, control, task)
                 task.close()
-            for name, program in programs.items() if "none" in controls else ():
-                self._measure(pipelines, name, "none", program)
+            if "none" in controls:
+                for name, program in programs.items():
+                    self._measure(pipelines, name, "none", program)
         if "mps" in controls:
             self._measure_under_mps()
 
@@ -134,12 +133,14 @@ class Bench:
     def _start_managed(self, stack: contextlib.ExitStack) -> Managed:
         """Each task has an agent of its own, so the trainer lends to one at a time."""
         managed = {}
-        for control in (control for control in MANAGED_CONTROLS if control in self._options.controls):
+        controls = [control for control in MANAGED_CONTROLS if control in self._options.controls]
+        for control in controls:
+            agent_options = [] if control == "freeride" else ["--max-slowdown=off"]
             for name, workload in self._workloads.items():
                 if control == "whole-steps" and workload.is_script:
                     continue  # a script has no steps that FreeRide could see
                 directory = stack.enter_context(private_directory())
-                stack.enter_context(running_agent([self._device], *["--max-slowdown=off"] * (control != "freeride")))
+                stack.enter_context(running_agent([self._device], *agent_options))
                 task = workload.submit(self._device, imperative=control == "sigstop", gate=control == "freeride")
                 managed[name, control] = directory, task
         return managed
@@ -155,29 +156,41 @@ class Bench:
                 self._measure(pipelines, name, "mps", program)
 
     def _measure(self, pipelines: dict[str, TimedPipeline], name: str, control: str, work: SideWork) -> None:
-        options, is_ours = self._options, control == "freeride"
-        for rig in options.rigs_of_task[name]:
-            pipeline = pipelines[rig]
-            if isinstance(work, Submitted):
-                pipeline.train(LEARNING_ITERATIONS if is_ours else BASELINE_ITERATIONS, hooked=True)
-            preemptions = Preemptions(self._device) if is_ours and self._on_gpu else None
-            comparison = Comparison(pipeline, [work], options.iterations if is_ours else BASELINE_ITERATIONS)
-            for _ in range(options.pairs if is_ours else options.baseline_pairs):
-                comparison.run_pair()
-                if preemptions:
-                    preemptions.collect()
-            result = comparison.result(self.trainers[rig]["idle_ms"] / 1000, (self.free[name]["step_ms"] or 0) / 1000)
-            self.rows.append({"task": name, "rig": rig, "control": control, **result})
-            if is_ours:
-                self.rows[-1] |= {key: getattr(comparison, key) for key in ("steps_by_pair", "control_iterations")}
+        for rig in self._options.rigs_of_task[name]:
+            idle_s = self.trainers[rig]["idle_ms"] / 1000
+            free_step_s = self.free[name]["step_ms"] / 1000
+            measure = self._under_freeride if control == "freeride" else self._under_a_baseline
+            row = {"task": name, "rig": rig, "control": control, **measure(pipelines[rig], work, idle_s, free_step_s)}
+            self.rows.append(row)
+            common.say(json.dumps(row))
+
+    def _under_a_baseline(self, pipeline: TimedPipeline, work: SideWork, idle_s: float, free_step_s: float) -> Row:
+        if work.needs_hooks:
+            pipeline.train(BASELINE_ITERATIONS, hooked=True)
+        comparison = Comparison(pipeline, [work], BASELINE_ITERATIONS)
+        for _ in range(self._options.baseline_pairs):
+            comparison.run_pair()
+        return comparison.result(idle_s, free_step_s)
+
+    def _under_freeride(self, pipeline: TimedPipeline, work: SideWork, idle_s: float, free_step_s: float) -> Row:
+        pipeline.train(LEARNING_ITERATIONS, hooked=True)
+        preemptions = Preemptions(self._device) if self._on_gpu else None
+        comparison = Comparison(pipeline, [work], self._options.iterations)
+        for _ in range(self._options.pairs):
+            comparison.run_pair()
             if preemptions:
-                idle_s = self.trainers[rig]["idle_ms"] / 1000 * comparison.shared_iterations
-                self.rows[-1] |= preemptions.result() | preemptions.shares(idle_s)
-                self.rows[-1]["compute_slowdown"] = comparison.compute_slowdown(COMPUTE_ITERATIONS)
-            common.say(json.dumps(self.rows[-1]))
+                preemptions.collect()
+        row: Row = comparison.result(idle_s, free_step_s)
+        row["steps_by_pair"] = comparison.steps_by_pair
+        row["control_iterations"] = comparison.control_iterations
+        if preemptions:
+            row |= preemptions.result()
+            row |= preemptions.shares(idle_s * comparison.shared_iterations)
+            row["compute_slowdown"] = comparison.compute_slowdown(COMPUTE_ITERATIONS)
+        return row
 
 
-def time_on_free_device(device: str, name: str, program: Uncontrolled) -> dict[str, float | None]:
+def time_on_free_device(device: str, name: str, program: Uncontrolled) -> dict[str, Any]:
     program.resume()
     time.sleep(NVML_WINDOW_S)
     busy_share = devices.gpu_busy_share(device) if devices.core_of(device) is None else None
@@ -191,8 +204,9 @@ def _warm_up(
     device: str, programs: dict[str, Uncontrolled], managed: Managed, pipelines: dict[str, TimedPipeline]
 ) -> None:
     """This process plays a trainer in one long wait, until each task has got through its start-up."""
-    waits = {task: contextlib.ExitStack() for _, task in managed.values()}
+    waits: dict[Submitted, contextlib.ExitStack] = {}
     for path, task in managed.values():
+        waits[task] = contextlib.ExitStack()
         waits[task].enter_context(long_wait(device, Paths.from_environment({"FREERIDE_DIR": str(path)})))
     cold: list[Uncontrolled | Submitted] = [*programs.values(), *waits]
     while cold:
@@ -211,5 +225,4 @@ def _warm_up(
 
 
 def result_cells(row: dict[str, Any]) -> list[str]:
-    slowdown = f"{row['slowdown']:.2%} ({row['slowdown_low']:.2%} to {row['slowdown_high']:.2%})"
-    return [slowdown, f"{row['harvest']:.1%}", f"{row['net_gain']:.1%}"]
+    return [common.slowdown_cell(row), f"{row['harvest']:.1%}", f"{row['net_gain']:.1%}"]

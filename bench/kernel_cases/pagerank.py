@@ -35,9 +35,11 @@ def _edges(case: str) -> Any:
 
 def prepare(case: str) -> tuple[Graph, Links, GpuLayout, float]:
     ids, edges = cupy.unique(_edges(case), return_inverse=True)  # as the reader numbers them
-    graph = Graph(*edges.reshape(-1, 2).T.astype(np.int32, order="C").get(), Ids(ids.get(), []))
+    sources, targets = edges.reshape(-1, 2).T.astype(np.int32, order="C").get()
+    graph = Graph(sources, targets, Ids(ids.get(), []))
     start_s = time.perf_counter()
-    layout = layout_for_this_gpu(links := Links.build(graph))
+    links = Links.build(graph)
+    layout = layout_for_this_gpu(links)
     return graph, links, layout, time.perf_counter() - start_s
 
 

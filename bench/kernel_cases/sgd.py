@@ -3,7 +3,7 @@
 import copy
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -40,7 +40,8 @@ def _peer(data: Ratings, model: Model, batch: int) -> float:
     users, items, values = (torch.from_numpy(array).cuda() for array in (data.users, data.items, data.values))
     values = (values - model.mean) / model.deviation
     views = [array[:, : model.rank] if array.ndim == 2 else array for array in model.arrays]
-    p, q, user_bias, item_bias = tensors = [torch.from_numpy(view).cuda().contiguous() for view in views]
+    tensors = [torch.from_numpy(view).cuda().contiguous() for view in views]
+    p, q, user_bias, item_bias = tensors
     user_cap, item_cap = ((0.3 * TRAIN / batch / ids.bincount())[ids].float() for ids in (users, items))
 
     def train() -> None:
@@ -48,9 +49,8 @@ def _peer(data: Ratings, model: Model, batch: int) -> float:
             rate = learning_rate_at(RATE, epoch, EPOCHS)
             parts = (array.split(batch) for array in (users, items, values, user_cap, item_cap))
             for u, i, value, u_cap, i_cap in zip(*parts, strict=True):
-                pu, qi, bu, bi = (
-                    tensor.index_select(0, ids) for tensor, ids in zip(tensors, (u, i, u, i), strict=True)
-                )
+                pu, qi = p.index_select(0, u), q.index_select(0, i)
+                bu, bi = user_bias.index_select(0, u), item_bias.index_select(0, i)
                 error = value - bu - bi - (pu * qi).sum(1)
                 u_rate, i_rate = u_cap.clamp(max=rate), i_cap.clamp(max=rate)
                 p.index_add_(0, u, (qi * (u_rate * error)[:, None]).addcmul_(pu, u_rate[:, None], value=-PENALTY))
@@ -68,22 +68,36 @@ def _ours(runs: Runs, model: Model) -> float:
     trainer = GpuTrainer(model, runs, PENALTY)
     rates = [learning_rate_at(RATE, epoch, EPOCHS) for epoch in range(EPOCHS)]
     starts = range(0, len(runs.table), trainer.runs_per_step)
-    epoch_ms = timing.elapsed_ms(lambda: [trainer.train(start, rate) for rate in rates for start in starts]) / EPOCHS
+
+    def train() -> None:
+        for rate in rates:
+            for start in starts:
+                trainer.train(start, rate)
+
+    epoch_ms = timing.elapsed_ms(train) / EPOCHS
     trainer.result()
     return epoch_ms
+
+
+def _first_step(runs: Runs, model: Model) -> Callable[[], object]:
+    return functools.partial(GpuTrainer(model, runs, PENALTY).train, 0, RATE)
 
 
 def measure(case: str, prepared: tuple[Ratings, list[Any], Runs, list[Model], float]) -> Iterator[dict[str, Any]]:
     data, test, runs, starts, prepare_s = prepared
     for start in starts:
-        ours_ms, rmse = _ours(runs, model := copy.deepcopy(start)), model.rmse(*test)
+        model = copy.deepcopy(start)
+        ours_ms = _ours(runs, model)
+        rmse = model.rmse(*test)
         assert rmse < 0.9 * start.rmse(*test), f"it has not learned: RMSE {rmse}"
-        peers = [(_peer(data, model := copy.deepcopy(start), batch), model.rmse(*test)) for batch in PEER_BATCHES]
+        peers = []
+        for batch in PEER_BATCHES:
+            model = copy.deepcopy(start)
+            epoch_ms = _peer(data, model, batch)
+            peers.append((epoch_ms, model.rmse(*test)))
         best_rmse = np.nanmin([peer_rmse for _, peer_rmse in peers])
-        peer_ms, peer_rmse = min(peer for peer in peers if peer[1] <= SAME_RMSE * max(best_rmse, rmse))
-        one_step = functools.partial(
-            lambda model: functools.partial(GpuTrainer(model, runs, PENALTY).train, 0, RATE), start
-        )
+        good_enough_rmse = SAME_RMSE * max(best_rmse, rmse)
+        peer_ms, peer_rmse = min((epoch_ms, its_rmse) for epoch_ms, its_rmse in peers if its_rmse <= good_enough_rmse)
         yield {
             "case": f"sgd, {case}, rank {start.rank}",
             "ours_ms": ours_ms,
@@ -91,6 +105,6 @@ def measure(case: str, prepared: tuple[Ratings, list[Any], Runs, list[Model], fl
             "rmse": rmse,
             "peer_rmse": peer_rmse,
             "floor_ms": timing.floor_ms(8 * TRAIN + 2 * sum(array.nbytes for array in start.arrays)),
-            "longest_launch_us": timing.longest_launch_us(one_step),
+            "longest_launch_us": timing.longest_launch_us(functools.partial(_first_step, runs, start)),
             "prepare_s": prepare_s,
         }

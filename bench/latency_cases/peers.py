@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic_ns
 
@@ -21,7 +22,9 @@ PAUSE_NS = 6_000_000  # a longer gap in a task's work was the trainer's compute
 class Board(ctypes.Structure):
     _fields_ = (
         ("doorbell", ctypes.c_uint32),
-        *((name, ctypes.c_uint64) for name in ("received_ns", "woken_ns", "resumed_ns")),
+        ("received_ns", ctypes.c_uint64),
+        ("woken_ns", ctypes.c_uint64),
+        ("resumed_ns", ctypes.c_uint64),
     )
 
 
@@ -30,7 +33,7 @@ def open_board(path: Path) -> Board:
         return Board.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(Board)))
 
 
-def note_resumes(board: Board, beats: object) -> None:
+def note_resumes(board: Board, beats: Iterable[object]) -> None:
     last_ns = 0
     for _ in beats:
         if (now_ns := monotonic_ns()) - last_ns > PAUSE_NS:
@@ -73,4 +76,5 @@ def subscriber(board: Board, endpoint: str) -> None:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](open_board(Path(sys.argv[2])), *sys.argv[3:])
+    role, board_path, *arguments = sys.argv[1:]
+    globals()[role](open_board(Path(board_path)), *arguments)

@@ -26,7 +26,7 @@ class _PlainTrainer(Trainer):
 
     def step(self, batches: gpt.Batches) -> float:
         self.optimizer.zero_grad()
-        count = self._plan.micro_batches * (self._stage in (0, self._last))
+        count = self._plan.micro_batches if self._stage in (0, self._last) else 0
         losses = self._run([tuple(part.to(self._device) for part in next(batches)) for _ in range(count)])
         parameters = list(self.module.parameters())
         squares = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters]) ** 2
@@ -94,13 +94,21 @@ class MegatronTrainer(_PlainTrainer):
             pipeline_dtype=torch.float32,
         )
         self.module.model_type = ModelType.encoder_or_decoder
-        self.module.set_input_tensor = functools.partial(setattr, self, "_received")
+        self.module.set_input_tensor = self._keep_received
+
+    def _keep_received(self, tensors: list[torch.Tensor]) -> None:
+        self._received = tensors
 
     def _run(self, micro_batches: list[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
         def forward(data: Any, module: torch.nn.Module) -> tuple[torch.Tensor, Any]:
             inputs, targets = next(data, (None, None))
             output = module(inputs if self._stage == 0 else self._received[0])
-            return output, lambda logits: (loss := gpt.loss(logits, targets), loss.detach().clone())
+
+            def loss_and_report(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+                loss = gpt.loss(logits, targets)
+                return loss, loss.detach().clone()
+
+            return output, loss_and_report
 
         return self._schedules.get_forward_backward_func()(
             forward_step_func=forward,

@@ -27,6 +27,7 @@ from freeride.hooks.watcher import watcher
 from freeride.system.paths import Paths, make_private
 from pipeline_cases import frameworks, script
 from pipeline_cases.board import Board
+from pipeline_cases.pipeline import SharedGpuPlan
 from pipeline_cases.real_stage import RealStage
 from pipeline_cases.stand_in import StandIn
 
@@ -81,7 +82,8 @@ class BenchRank(rank.Rank):
         return [step.describe() for step in self._steps if isinstance(step, script.Post)]
 
     def learn_the_scripts(self, described: list[Any]) -> None:
-        posts, counts = [step for step in self._steps if isinstance(step, script.Post)], list(map(len, described))
+        posts = [step for step in self._steps if isinstance(step, script.Post)]
+        counts = [len(its_posts) for its_posts in described]
         script.match(posts, described)
         if self._device:
             self._real_stage = RealStage(posts, self._board, counts, on_gpu=self._on_gpu)
@@ -187,4 +189,4 @@ def _make(plan: Plan, stage: int) -> BenchRank:
 
 
 if __name__ == "__main__":
-    rank.main(_make)
+    rank.main(_make, SharedGpuPlan)

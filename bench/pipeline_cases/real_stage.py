@@ -60,7 +60,8 @@ class RealStage:
 
     def wait(self, work: Any, wait_for_it: Callable[[], Any]) -> Any:
         if isinstance(work, _SpinningWork):
-            return work.done.wait() or True
+            work.done.wait()
+            return True
         return wait_for_it()
 
     def _spin(self, operations: list[Operation], post: Post, iteration: int) -> Any:

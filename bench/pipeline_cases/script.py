@@ -94,7 +94,10 @@ def intercept(patches: Patches, post: Callable[[list[Operation], bool], Any], wa
             if group.size() == 1:
                 return call(group, name, tensors, *arguments)
             operation = Operation(name, group, tensors[0], arguments)
-            return post([operation], False) if batch is None else batch.append(operation)
+            if batch is None:
+                return post([operation], False)
+            batch.append(operation)
+            return None
 
         return intercepted
 
@@ -127,7 +130,9 @@ def recording(trainer: Trainer) -> Iterator[list[Step]]:
 
     def post(operations: list[Operation], is_fused: bool) -> Any:
         kept = [dataclasses.replace(each, tensor=each.tensor.detach().clone()) for each in operations]
-        steps.append(posted := Post(1 + sum(isinstance(step, Post) for step in steps), kept, is_fused))
+        earlier_posts = sum(isinstance(step, Post) for step in steps)
+        posted = Post(earlier_posts + 1, kept, is_fused)
+        steps.append(posted)
         if (work := make(operations, is_fused)) is None:
             finish(posted, operations)
         else:
@@ -141,7 +146,11 @@ def recording(trainer: Trainer) -> Iterator[list[Step]]:
         return result
 
     def computing(label: str, run: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: steps.append(label) or run(*args, **kwargs)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            steps.append(label)
+            return run(*args, **kwargs)
+
+        return noted
 
     intercept(patches, post, wait)
     trainer.wrap_compute(patches, computing)

@@ -33,7 +33,9 @@ class StandIn:
     def prepare(self, iterations: int, *, makes_calls: bool) -> None:
         """A collective overwrites its input, and copying that later would be GPU work."""
         self._makes_calls = makes_calls
-        for step in self._steps if makes_calls else ():
+        if not makes_calls:
+            return
+        for step in self._steps:
             if isinstance(step, Post) and step.operations[0].is_collective:
                 self._inputs[step.number] = [step.operations[0].tensor.clone() for _ in range(iterations)]
 

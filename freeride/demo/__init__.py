@@ -1,1 +1,1 @@
-"""A real DeepSpeed pipeline beside real side tasks, and how to measure both. bench/ and the tests use it too."""
+"""`freeride demo`: a real DeepSpeed pipeline beside real side tasks, and how to measure both."""

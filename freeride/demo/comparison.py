@@ -18,6 +18,11 @@ def mean_and_margin(samples: Sequence[float]) -> tuple[float, float]:
     return statistics.fmean(samples), factor * statistics.stdev(samples) / len(samples) ** 0.5
 
 
+def are_identical(losses: Sequence[float], others: Sequence[float]) -> bool:
+    """To the bit."""
+    return [loss.hex() for loss in losses] == [loss.hex() for loss in others]
+
+
 class Comparison:
     def __init__(self, pipeline: Pipeline, side_work: Sequence[SideWork], iterations: int) -> None:
         self._pipeline = pipeline
@@ -27,9 +32,10 @@ class Comparison:
             work.hold()
         self._outside_training_s = 0.0
         self._steps_before = self._steps()
-        self.alone_s: list[float] = []
+        self.alone_s: list[float] = []  # each block's mean iteration time
         self.shared_s: list[float] = []
-        self._each_s: dict[bool, list[float]] = {False: [], True: []}
+        self._alone_iterations_s: list[float] = []
+        self._shared_iterations_s: list[float] = []
         self.losses: list[float] = []
         self.losses_identical = True
         self.side_steps = 0
@@ -40,7 +46,8 @@ class Comparison:
         first_losses = self._block(shared=shared_first)
         self._pipeline.order("restore")
         second_losses = self._block(shared=not shared_first)
-        self.losses_identical &= list(map(float.hex, first_losses)) == list(map(float.hex, second_losses))
+        if not are_identical(first_losses, second_losses):
+            self.losses_identical = False
         self.losses += second_losses
         self.side_steps = self._steps() - self._steps_before
 
@@ -58,8 +65,13 @@ class Comparison:
         hooked = any(work.needs_hooks for work in present)
         seconds, losses = self._train(UNTIMED + self._iterations, hooked=hooked)
         self._outside_training_s += sum(work.hold() for work in present)
-        (self.shared_s if shared else self.alone_s).append(statistics.fmean(seconds[UNTIMED:]))
-        self._each_s[shared] += seconds[UNTIMED:]
+        timed_s = seconds[UNTIMED:]
+        if shared:
+            self.shared_s.append(statistics.fmean(timed_s))
+            self._shared_iterations_s += timed_s
+        else:
+            self.alone_s.append(statistics.fmean(timed_s))
+            self._alone_iterations_s += timed_s
         return losses
 
     def _train(self, iterations: int, *, hooked: bool) -> tuple[list[float], list[float]]:
@@ -74,6 +86,7 @@ class Comparison:
         work_s = self.side_steps * free_step_s - self._outside_training_s
         harvest = work_s / (idle_s * self.shared_iterations * len(self._side_work))
         idle_share = idle_s / alone_s
+        median_ratio = statistics.median(self._shared_iterations_s) / statistics.median(self._alone_iterations_s)
         return {
             "bubble_share": idle_share,
             "slowdown": slowdown,
@@ -84,8 +97,8 @@ class Comparison:
             "side_steps": self.side_steps,
             "losses_identical": self.losses_identical,
             "iteration_ms": alone_s * 1000,
-            "longest_alone_ms": max(self._each_s[False]) * 1000,
-            "longest_shared_ms": max(self._each_s[True]) * 1000,
-            "median_slowdown": statistics.median(self._each_s[True]) / statistics.median(self._each_s[False]) - 1,
+            "longest_alone_ms": max(self._alone_iterations_s) * 1000,
+            "longest_shared_ms": max(self._shared_iterations_s) * 1000,
+            "median_slowdown": median_ratio - 1,
             "timed_iterations": pairs * self._iterations,
         }

@@ -20,7 +20,7 @@ Wrapper = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 def join(plan: Plan, stage: int, rendezvous_file: str) -> None:
     torch.set_num_threads(1)
     if gpu := plan.gpu_of(stage):
-        torch.cuda.set_device(list(dict.fromkeys(plan.gpus)).index(gpu))
+        torch.cuda.set_device(plan.gpus.index(gpu))
     backend = "nccl" if plan.uses_nccl else "gloo"
     torch.distributed.init_process_group(backend, f"file://{rendezvous_file}", rank=stage, world_size=len(plan.devices))
 
@@ -30,7 +30,7 @@ def learning_rate(plan: Plan) -> float:
 
 
 class Trainer(abc.ABC):
-    """One framework's training step. The benchmarks add the others."""
+    """What a rank needs of a framework: a training step, and a way to time its parts."""
 
     engine: Any  # for attach()
     module: torch.nn.Module
@@ -93,13 +93,17 @@ def _send_through_host(p2p: Any, activation_shape: tuple[int, ...]) -> None:
     """gloo takes only host tensors. DeepSpeed's own staging copies back into the live activation."""
     send, receive = p2p.send, p2p.recv
     # Pinning memory is slow, so torch's cache of it is filled now and not in some timed iteration.
-    [torch.empty(activation_shape, pin_memory=True) for _ in range(PINNED_BUFFERS)].clear()
+    buffers = [torch.empty(activation_shape, pin_memory=True) for _ in range(PINNED_BUFFERS)]
+    del buffers
 
     def staged_send(tensor: torch.Tensor, stage: int) -> None:
-        send(torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor.detach()), stage)
+        on_host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        on_host.copy_(tensor.detach())
+        send(on_host, stage)
 
     def staged_receive(tensor: torch.Tensor, stage: int) -> None:
-        receive(on_host := torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True), stage)
+        on_host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        receive(on_host, stage)
         tensor.data.copy_(on_host, non_blocking=True)
 
     p2p.send, p2p.recv = staged_send, staged_receive

@@ -14,8 +14,12 @@ def main() -> None:
     counter_file, backend, target, *arguments = sys.argv[1:]
     with open(counter_file, "r+b") as file:
         counter = ctypes.c_uint64.from_buffer(mmap.mmap(file.fileno(), 8))
+
+    def note_steps(steps: int, _total: int | None) -> None:
+        counter.value = steps
+
     with contextlib.suppress(KeyboardInterrupt):
-        run_task(target, arguments, backend, Pacer(lambda steps, _: setattr(counter, "value", steps)))
+        run_task(target, arguments, backend, Pacer(note_steps))
     if backend == "cuda":
         cuda.synchronize()  # an MPS client must not end with work in flight
 

@@ -75,8 +75,7 @@ class Batches:
 
     def __next__(self) -> tuple[torch.Tensor, torch.Tensor]:
         self.position += 1
-        picks = torch.randint(
-            len(self._passages), (self._rows,), generator=torch.Generator().manual_seed(self.position)
-        )
+        generator = torch.Generator().manual_seed(self.position)
+        picks = torch.randint(len(self._passages), (self._rows,), generator=generator)
         passages = self._passages[picks].long()
         return passages[:, :-1], passages[:, 1:]

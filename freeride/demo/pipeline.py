@@ -27,18 +27,28 @@ class Pipeline(contextlib.ExitStack):
     def __init__(self, plan: Plan, environment: dict[str, str] | None = None, program: Sequence[str] = RANK) -> None:
         super().__init__()
         self.plan = plan
-        self.hooked_stages = list(plan.real_stages)
-        rendezvous_file = f"{self.enter_context(tempfile.TemporaryDirectory(prefix='freeride-'))}/rendezvous"
-        self.ranks: list[Child] = [
-            self.enter_context(
-                Child(
-                    [*program, json.dumps(dataclasses.asdict(plan)), stage, rendezvous_file],
-                    _rank_environment(plan, stage) | (environment or {}),
-                    talks=True,
-                )
-            )
-            for stage in range(len(plan.devices))
-        ]
+        directory = self.enter_context(tempfile.TemporaryDirectory(prefix="freeride-"))
+        self.ranks: list[Child] = []
+        for stage in range(len(plan.devices)):
+            arguments = [*program, json.dumps(dataclasses.asdict(plan)), stage, f"{directory}/rendezvous"]
+            variables = self._variables_of(stage) | (environment or {})
+            self.ranks.append(self.enter_context(Child(arguments, variables, talks=True)))
+
+    def _variables_of(self, stage: int) -> dict[str, str]:
+        device, gpu, gpus = self.plan.devices[stage], self.plan.gpu_of(stage), self.plan.gpus
+        variables = {
+            "RANK": str(stage),
+            "WORLD_SIZE": str(len(self.plan.devices)),
+            "LOCAL_RANK": str(gpus.index(gpu) if gpu else 0),
+            "DS_ACCELERATOR": "cuda" if gpu else "cpu",
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus) if gpu else "",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
+        if device not in gpus:
+            variables["FREERIDE_DEVICE"] = device or UNSERVED_DEVICE
+        return variables
 
     def order(self, method: str, **arguments: Any) -> list[Any]:
         """Calls a method of Rank on every rank. Hooks look for their agent in this process's FREERIDE_DIR."""
@@ -46,9 +56,10 @@ class Pipeline(contextlib.ExitStack):
         return self.replies()
 
     def send(self, method: str, **arguments: Any) -> None:
+        line = json.dumps([os.environ["FREERIDE_DIR"], method, arguments])
         for rank in self.ranks:
             with contextlib.suppress(BrokenPipeError):
-                print(json.dumps([os.environ["FREERIDE_DIR"], method, arguments]), file=rank.process.stdin, flush=True)
+                print(line, file=rank.process.stdin, flush=True)
 
     def replies(self) -> list[Any]:
         waiting = {rank.process.stdout: stage for stage, rank in enumerate(self.ranks) if rank.process.stdout}
@@ -70,7 +81,7 @@ class Pipeline(contextlib.ExitStack):
         return reply["seconds"], reply["losses"]
 
     def _train(self, iterations: int, *, hooked: bool) -> Any:
-        replies = self.order("train", iterations=iterations, hooked=self.hooked_stages if hooked else [])
+        replies = self.order("train", iterations=iterations, hooked=list(self.plan.real_stages) if hooked else [])
         return replies[min(self.plan.real_stages)]
 
     def time_parts(self, iterations: int) -> dict[str, float]:
@@ -83,23 +94,3 @@ class Pipeline(contextlib.ExitStack):
         self.order("freeze_heap")
         if None in self.plan.devices:
             self.order("stand_in", seconds=self.time_parts(5))
-
-
-def _rank_environment(plan: Plan, stage: int) -> dict[str, str]:
-    device, gpu, gpus = plan.devices[stage], plan.gpu_of(stage), list(dict.fromkeys(plan.gpus))
-    environment = {
-        "RANK": str(stage),
-        "WORLD_SIZE": str(len(plan.devices)),
-        "LOCAL_RANK": str(gpus.index(gpu) if gpu else 0),
-        "DS_ACCELERATOR": "cuda" if gpu else "cpu",
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus) if gpu else "",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    if device not in gpus:
-        environment["FREERIDE_DEVICE"] = device or UNSERVED_DEVICE
-    if plan.uses_nccl and len(gpus) < len(plan.devices):
-        # NCCL accepts ranks on one GPU if they seem to be on different hosts.
-        environment |= {"NCCL_HOSTID": f"stage{stage}", "NCCL_IB_DISABLE": "1"}
-    return environment

@@ -41,7 +41,10 @@ class Stopwatch:
     def seconds(self) -> dict[str, list[float]]:
         found = defaultdict(list)
         for label, start, end in self._spans:
-            found[label].append(end - start if isinstance(end, float) else start.elapsed_time(end) / 1000)
+            if isinstance(end, float):
+                found[label].append(end - start)
+            else:  # CUDA events, which give milliseconds
+                found[label].append(start.elapsed_time(end) / 1000)
         return found
 
 
@@ -69,9 +72,6 @@ class Rank:
     def time_parts(self, iterations: int) -> dict[str, float]:
         """With no FreeRide: the median compute times, and how long the device idles in waits in an iteration."""
         self.train(1, [])
-        return self._time_parts_now(iterations)
-
-    def _time_parts_now(self, iterations: int) -> dict[str, float]:
         stopwatch, patches = Stopwatch(self._read_device_clock), Patches()
         if self._device:  # a stopwatch in a stand-in would lengthen the real stage's waits
             self._trainer.wrap_compute(patches, stopwatch.wrap)
@@ -79,11 +79,13 @@ class Rank:
         self.train(iterations, [])
         patches.undo()
         seconds = stopwatch.seconds()
-        return {"idle": sum(seconds.pop("wait", ())) / iterations} | {
-            label: statistics.median(lengths_s) for label, lengths_s in seconds.items()
-        }
+        idle_s = sum(seconds.pop("wait", ())) / iterations
+        medians_s = {label: statistics.median(lengths_s) for label, lengths_s in seconds.items()}
+        return {"idle": idle_s, **medians_s}
 
     def stand_in(self, seconds: dict[str, float]) -> None:
+        """From now on, a stand-in's forward, backward and update take so long."""
+
         def padded(label: str, call: Callable[..., Any]) -> Callable[..., Any]:
             def pad(*args: Any, **kwargs: Any) -> Any:
                 self._synchronise()
@@ -144,17 +146,20 @@ def _deepspeed_rank(plan: Plan, stage: int) -> Rank:
     return Rank(plan, stage, engine.DeepSpeedTrainer(plan, stage))
 
 
-def main(make_rank: Callable[[Plan, int], Rank] = _deepspeed_rank) -> None:
+def main(make_rank: Callable[[Plan, int], Rank] = _deepspeed_rank, plan_type: type[Plan] = Plan) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # DeepSpeed logs to stdout
-    plan, stage = Plan(**json.loads(sys.argv[-3])), int(sys.argv[-2])
+    plan_json, stage_text, rendezvous_file = sys.argv[-3:]
+    plan, stage = plan_type(**json.loads(plan_json)), int(stage_text)
     if (core := core_of(plan.devices[stage] or "")) is not None:
         os.sched_setaffinity(0, {core})
-    engine.join(plan, stage, sys.argv[-1])
+    engine.join(plan, stage, rendezvous_file)
     rank = make_rank(plan, stage)
     for line in sys.stdin:
-        os.environ["FREERIDE_DIR"], method, arguments = json.loads(line)
-        print(json.dumps(getattr(rank, method)(**arguments)), file=replies)
+        directory, method, arguments = json.loads(line)
+        os.environ["FREERIDE_DIR"] = directory
+        reply = getattr(rank, method)(**arguments)
+        print(json.dumps(reply), file=replies)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     os._exit(0)  # tearing down the process groups would wait for ranks that have already gone

@@ -44,7 +44,8 @@ def run(backend: str | None, graph: Path | None) -> dict[str, Any]:
     with interruptible(), private_directory() as directory, running_agent(real_devices), Pipeline(plan) as pipeline:
         _say(f"Starting an agent and DeepSpeed: {_describe(plan)}")
         if graph is None:
-            np.save(graph := directory / "graph.npy", rmat_edges(GRAPH_SCALE[backend]))
+            graph = directory / "graph.npy"
+            np.save(graph, rmat_edges(GRAPH_SCALE[backend]))
         pipeline.warm_up()
         _say("Ranking the graph in the training's bubbles")
         top_ranks = _rank_in_bubbles(pipeline, graph, directory / "ranks.csv")
@@ -87,7 +88,8 @@ def _rank_in_bubbles(pipeline: Pipeline, graph: Path, out: Path) -> dict[str, fl
 
 
 def _compare(pipeline: Pipeline, backend: str, task: list[str]) -> dict[str, Any]:
-    task, real_devices = [*task, "--iterations", ENDLESS], list(pipeline.plan.real_stages.values())
+    task = [*task, "--iterations", ENDLESS]
+    real_devices = list(pipeline.plan.real_stages.values())
     iterations = BLOCK_ITERATIONS[backend]
     _say("Starting PageRank on every stage, and timing it on the free device")
     counter = StepFile()
@@ -104,8 +106,9 @@ def _compare(pipeline: Pipeline, backend: str, task: list[str]) -> dict[str, Any
             comparison.run_pair()
             free.time_steps(0.1)
             idles_s.append(pipeline.time_parts(2)["idle"])
+            progress = min(1, (time.monotonic() - start_s) / COMPARE_S[backend])
             _say(
-                f"  {min(1, (time.monotonic() - start_s) / COMPARE_S[backend]):4.0%}  loss {comparison.losses[-1]:.3f}"
+                f"  {progress:4.0%}  loss {comparison.losses[-1]:.3f}"
                 f"  iteration {comparison.alone_s[-1] * 1000:.0f} ms alone, {comparison.shared_s[-1] * 1000:.0f} ms"
                 f" with side tasks  {comparison.side_steps:,} side steps"
             )

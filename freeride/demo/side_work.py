@@ -26,7 +26,8 @@ START_TIMEOUT_S = 600
 LONGEST_QUEUE_S = 0.08
 QUIET_S = 0.005
 LONGEST_KERNEL_S = 0.1
-LONGEST_DRAIN_S = 10
+EMPTYING_TIMEOUT_S = 10
+MARK_PLACES = 2 ** (32 - MARK_KIND_BITS)  # a mark is a place in the stream, which wraps around, and a kind
 
 
 class SideWork(Protocol):
@@ -48,13 +49,14 @@ class StepFile:
         self._file.write(bytes(8))
 
     def arguments(self, device: str, task: Sequence[str]) -> list[str]:
-        return ["-m", "freeride.demo.free_task", self._file.name, "cpu" if device.startswith("cpu") else "cuda", *task]
+        backend = "cuda" if core_of(device) is None else "cpu"
+        return ["-m", "freeride.demo.free_task", self._file.name, backend, *task]
 
     def read(self, _output: Callable[[], str]) -> int:
         return int.from_bytes(os.pread(self._file.fileno(), 8, 0), "little")
 
 
-StepCounter = Callable[[Callable[[], str]], int]
+StepCounter = Callable[[Callable[[], str]], int]  # it is given a way to read the program's output
 
 
 def _lanes(slot: SlotFields) -> list[LaneFields]:
@@ -65,19 +67,47 @@ def _marks(slot: SlotFields) -> list[int]:
     return [lane.reached for lane in _lanes(slot)]
 
 
-def _has_work_queued(slot: SlotFields) -> bool:
-    return any(lane.pid and lane.reached >> MARK_KIND_BITS != lane.marked_us % 2**29 for lane in _lanes(slot))
+def has_work_queued(slot: SlotFields) -> bool:
+    """Whether the GPU has yet to reach the last mark in one of the task's streams."""
+    live_lanes = [lane for lane in _lanes(slot) if lane.pid]
+    return any(lane.reached >> MARK_KIND_BITS != lane.marked_us % MARK_PLACES for lane in live_lanes)
+
+
+def _wait_until_its_host_stops(slot: SlotFields, process: psutil.Process) -> None:
+    deadline_s = time.monotonic() + LONGEST_QUEUE_S
+    while slot.host != HOST_PARKED and process.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline_s:
+        time.sleep(0.002)
+
+
+def _let_the_queue_run_empty(page: Page, process: psutil.Process) -> float:
+    """Opens the gate until the task's marks stand still. Returns for how many seconds they moved."""
+    slot, closed_word = page.slot(OWNER), page.fields.word
+    start_s = moved_s = time.monotonic()
+    marks = _marks(slot)
+    try:
+        while True:
+            now_s = time.monotonic()
+            patience_s = LONGEST_KERNEL_S if has_work_queued(slot) else QUIET_S
+            if now_s >= moved_s + patience_s:
+                return moved_s - start_s
+            slot.lease_left = 0  # which lets any launch start
+            page.fields.word = closed_word | OWNER  # with no doorbell, the task's host stays stopped
+            if (latest_marks := _marks(slot)) != marks:
+                marks, moved_s = latest_marks, now_s
+            if now_s > start_s + EMPTYING_TIMEOUT_S:
+                raise FreeRideError(f"the side task's queue did not run empty; its process is {process.status()}")
+    finally:
+        page.fields.word = closed_word
 
 
 class Submitted:
-    """A task under the agent. One that is a command needs `count`, which is given a way to read its output."""
+    """A task under the agent."""
 
     needs_hooks = True
 
-    def __init__(self, *task: Any, count: StepCounter | None = None, **options: Any) -> None:
+    def __init__(self, *task: Any, **options: Any) -> None:
         self._paths = Paths.from_environment()
         self._client = Client()
-        self._count = count
         self.id = self._client.submit(*task, **options)
 
     def status(self) -> dict[str, Any]:
@@ -89,10 +119,10 @@ class Submitted:
             raise FreeRideError(f"the side task is {status['state']}: {status['reason']}")
         if status["attempts"] > 1:
             raise FreeRideError(f"the side task was started again, which spoils the count: {status['reason']}")
-        return self._count(lambda: self._client.logs(self.id)) if self._count else int(status["steps"])
+        return int(status["steps"])
 
     def resume(self) -> None:
-        """The next bubble does."""
+        """There is nothing to do: the next bubble resumes it."""
 
     def hold(self) -> float:
         """A queue held at the gate might slow the trainer, and "alone" must not include that. So it is let through."""
@@ -100,23 +130,11 @@ class Submitted:
         if not status["gated"]:
             return 0.0
         page = Page(self._paths.page(status["device"]))
-        slot, shut_word = page.slot(OWNER), page.fields.word
-        process, deadline_s = psutil.Process(status["pid"]), time.monotonic() + LONGEST_QUEUE_S
-        while slot.host != HOST_PARKED and process.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline_s:
-            time.sleep(0.002)
-        start_s = moved_s = time.monotonic()
-        marks = _marks(slot)
-        while (now_s := time.monotonic()) < moved_s + (LONGEST_KERNEL_S if _has_work_queued(slot) else QUIET_S):
-            slot.lease_left = 0
-            page.fields.word = shut_word | OWNER  # with no doorbell, the task's host stays stopped
-            if (now := _marks(slot)) != marks:
-                marks, moved_s = now, now_s
-            if now_s > start_s + LONGEST_DRAIN_S:
-                page.fields.word = shut_word
-                raise FreeRideError(f"the side task's queue did not run empty; its process is {process.status()}")
-        page.fields.word = shut_word
+        process = psutil.Process(status["pid"])
+        _wait_until_its_host_stops(page.slot(OWNER), process)
+        worked_s = _let_the_queue_run_empty(page, process)
         page.resign()
-        return moved_s - start_s
+        return worked_s
 
     def close(self) -> None:
         self._client.cancel(self.id)
@@ -130,12 +148,12 @@ class Uncontrolled(Child):
 
     def __init__(self, device: str, arguments: Sequence[str], count: StepCounter, **environment: str) -> None:
         core = core_of(device)
-        environment |= {
-            "CUDA_VISIBLE_DEVICES": device if core is None else "",
-            "OMP_NUM_THREADS": "4" if core is None else "1",
-        }
-        super().__init__(arguments, environment, end_signal=signal.SIGINT if core is None else signal.SIGKILL)
-        if core is not None:
+        if core is None:
+            environment |= {"CUDA_VISIBLE_DEVICES": device, "OMP_NUM_THREADS": "4"}
+            super().__init__(arguments, environment, end_signal=signal.SIGINT)
+        else:
+            environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+            super().__init__(arguments, environment, end_signal=signal.SIGKILL)
             os.sched_setaffinity(self.process.pid, {core})
         self._count = count
         self._timed_steps, self._timed_s = 0, 0.0
@@ -184,8 +202,11 @@ def rmat_edges(scale: int, arrays: Any = np, edge_factor: int = 16, seed: int = 
     random = arrays.random.default_rng(seed)
     edges = arrays.zeros((2, edge_factor << scale), np.int32)
     for bit in range(scale):
-        draw = random.random(edges.shape[1], dtype=np.float32)  # quadrants of 57, 19, 19 and 5%
-        edges[0] |= (draw >= 0.76).astype(np.int32) << bit
-        edges[1] |= ((draw >= 0.57) & (draw < 0.76) | (draw >= 0.95)).astype(np.int32) << bit
+        # Each edge falls into one quadrant of the adjacency matrix, with chances of 57, 19, 19 and 5%.
+        draw = random.random(edges.shape[1], dtype=np.float32)
+        is_lower = draw >= 0.76
+        is_right = ((draw >= 0.57) & (draw < 0.76)) | (draw >= 0.95)
+        edges[0] |= is_lower.astype(np.int32) << bit
+        edges[1] |= is_right.astype(np.int32) << bit
     shuffled = arrays.asarray(np.random.default_rng(seed).permutation(1 << scale).astype(np.int32))
     return arrays.ascontiguousarray(shuffled[edges].T)

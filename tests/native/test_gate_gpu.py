@@ -16,7 +16,7 @@ from bench.harness.supervised import Supervised
 from freeride.bus import native
 from freeride.bus.iterations import MOST_LENT_PPM, is_control
 from freeride.bus.page import Page
-from freeride.demo.side_work import _has_work_queued
+from freeride.demo.side_work import has_work_queued
 from freeride.hooks.iterations import Iterations
 from freeride.system import binaries
 from tests.helpers import PROGRAMS, eventually, gate_environment
@@ -96,7 +96,7 @@ def test_a_control_iteration_finds_nothing_queued_and_the_slice_is_the_tasks_own
         iterations, had_work = Iterations(), {}
         for number in range(control - 20, control + 3):
             iterations.mark(page, number, time.monotonic_ns(), None)
-            had_work[number - control] = _has_work_queued(task.slot)
+            had_work[number - control] = has_work_queued(task.slot)
             lend(0.1)
     assert [had_work[number] for number in (-19, 0, 2)] == [True, False, True]
     assert page.fields.time_slices == native.SLICES_WORK
