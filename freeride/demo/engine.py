@@ -83,6 +83,7 @@ def _build(plan: Plan, stage: int) -> Any:
         "gradient_accumulation_steps": plan.micro_batches,
         "optimizer": {"type": "Adam", "params": {"lr": learning_rate(plan), "torch_adam": True}},
         "gradient_clipping": 1.0,
+        "steps_per_print": 10**9,  # DeepSpeed 0.15.4 fails without one
     }
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     engine.pipeline_enable_backward_allreduce = False  # there is one replica, and over gloo this copies every gradient
