@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from freeride import __version__
-from freeride.cli import alone, launch, node_commands, profile, report, simulate, submit, task_commands, top
+from freeride.cli import alone, doctor, launch, node_commands, profile, report, simulate, submit, task_commands, top
 from freeride.cli.output import plain
 from freeride.errors import FreeRideError
 
@@ -49,6 +49,7 @@ app.command()(node_commands.pause)
 app.command()(node_commands.resume)
 app.command(cls=alone.RunCommand)(alone.run)
 app.command(context_settings={"allow_interspersed_args": False})(profile.profile)
+app.command()(doctor.doctor)
 app.command()(top.top)
 app.command()(report.report)
 app.command()(simulate.simulate)

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from freeride import Client, FreeRideError
+from freeride.agents import watch_threads
 from freeride.agents.store_worker import StoreWorker
 from freeride.store import contents, held_paths, runs, watches
 from freeride.store.queue import Store
@@ -307,6 +308,7 @@ def test_a_folder_that_is_slow_to_list_holds_up_neither_the_queue_nor_another_wa
         return listing(path)
 
     monkeypatch.setattr(contents, "of", slow_listing)
+    monkeypatch.setattr(watch_threads, "LONGEST_REST_S", 0.05)
     workers = [StoreWorker(store), StoreWorker(store)]
     try:
         eventually(lambda: [worker.scan() for worker in workers] and is_stalled.is_set() and store.parts(other))
