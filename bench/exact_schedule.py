@@ -26,7 +26,7 @@ class Solution(NamedTuple):
 
 def solve(job: Job, at_most_ms: float, time_limit_s: float) -> Solution:
     """`at_most_ms` is the time of any valid schedule; the nearer the optimum, the sooner the proof."""
-    if any(job.link_busy_ms):
+    if any(job.busy_ms("F") + job.busy_ms("B")):
         raise ValueError("the program has no queues on its links")
     graph = _dependencies(job)
     duration_ms = dict(graph.nodes(data="duration_ms"))
@@ -94,7 +94,7 @@ def _dependencies(job: Job) -> nx.DiGraph:
 
     def follow(before: Node, after: Node) -> None:
         if before in graph and after in graph:
-            delay_ms = 0 if before[0] == after[0] else job.link_delay_ms[min(before[0], after[0])]
+            delay_ms = 0 if before[0] == after[0] else job.latency_ms(before[1])[min(before[0], after[0])]
             graph.add_edge(before, after, gap_ms=graph.nodes[before]["duration_ms"] + delay_ms)
 
     for node in list(graph):

@@ -35,13 +35,15 @@ def simulate(
     forward: Annotated[str, typer.Option(metavar="MS", help="A micro-batch's forward (F), by stage.")] = "10",
     backward: Annotated[str, typer.Option(metavar="MS", help="Its input's gradient (B), by stage.")] = "10",
     weight: Annotated[str, typer.Option(metavar="MS", help="Its weights' gradient (W), by stage.")] = "10",
-    link_delay: Annotated[str, typer.Option(metavar="MS", help="One way, by link.")] = "0",
+    link_delay: Annotated[
+        str, typer.Option(metavar="MS", help="One way, by link. 0/30 is 0 forward and 30 back.")
+    ] = "0",
     schedule: Annotated[ScheduleName, typer.Option(help="Only adaptive knows the links.")] = ScheduleName.ONE_F_ONE_B,
     max_in_flight: Annotated[
         str | None, typer.Option(metavar="N", help="Cap on micro-batches with F begun and W not done, by stage.")
     ] = None,
     link_gbps: Annotated[
-        str | None, typer.Option(metavar="GBIT/S", help="Bandwidth, by link. Messages queue for it.")
+        str | None, typer.Option(metavar="GBIT/S", help="Bandwidth, by link, or FORWARD/BACK. Messages queue for it.")
     ] = None,
     message_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="A micro-batch's activations, such as 8M, by link.")
@@ -58,27 +60,33 @@ def simulate(
 ) -> None:
     """Simulate one training iteration: its time, its bubbles, and what FreeRide would win. It needs no GPU.
 
-    Options by stage or by link take one value for all, or a list with commas.
+    Options by stage or by link take one value for all, or a list with commas. A link's value holds for both of its
+    directions, unless it is two numbers: FORWARD/BACK.
 
     \b
     Examples:
       freeride simulate --stages 8 --micro-batches 16 --forward 40 --backward 45 --weight 35
       freeride simulate --link-delay 0,0,30 --schedule adaptive --max-in-flight 8 --svg timeline.svg
+      freeride simulate --link-gbps 100,100,100/0.3 --message-size 1M
     """
     from freeride.schedule import gains, model, picture, planner, schedules, simulator
 
     model.require_size(stages, micro_batches)
     if stages == 1 and (link_delay != "0" or link_gbps is not None):
         raise FreeRideError("a job of one stage has no links: leave out --link-delay and --link-gbps")
+    delays_ms, return_delays_ms = _by_direction("--link-delay", link_delay, float, stages - 1)
+    transfers_ms, return_transfers_ms = _transfers_ms(link_gbps, message_size, stages - 1)
     job = model.Job(
         micro_batches,
         _values("--forward", forward, float, stages, "stage"),
         _values("--backward", backward, float, stages, "stage"),
         _values("--weight", weight, float, stages, "stage"),
-        _values("--link-delay", link_delay, float, stages - 1, "link"),
+        delays_ms,
         None if max_in_flight is None else _values("--max-in-flight", max_in_flight, int, stages, "stage"),
-        _transfers_ms(link_gbps, message_size, stages - 1),
+        transfers_ms,
         serial_links,
+        return_delays_ms,
+        return_transfers_ms,
     )
     builders: dict[ScheduleName, Callable[[model.Job], model.Schedule]] = {
         ScheduleName.GPIPE: schedules.gpipe,
@@ -95,7 +103,7 @@ def simulate(
 
     timeline, report = run(builders[schedule](job))
     report |= dataclasses.asdict(gains.estimate(timeline, SHORTEST_BUBBLE_MS)) | {"adapted": {}}
-    if schedule is not ScheduleName.ADAPTIVE and any(job.link_latency_ms):
+    if schedule is not ScheduleName.ADAPTIVE and not job.has_instant_links:
         report["adapted"]["split_backward"] = run(planner.plan(job))[1]
         if schedule is ScheduleName.ONE_F_ONE_B:
             report["adapted"]["deeper_warm_up"] = run(schedules.one_f_one_b(job, planner.plan_warm_ups(job)))[1]
@@ -108,10 +116,8 @@ def simulate(
         output.print_json({"schedule": schedule, **report, "ops": [op._asdict() for op in timeline.ops]})
     else:
         print(picture.text(timeline, shutil.get_terminal_size((100, 24)).columns), end="\n\n")
-        print(
-            *(f"{label:16}{text}" for label, text in _summary(report, gains.assumptions(SHORTEST_BUBBLE_MS)).items()),
-            sep="\n",
-        )
+        for label, text in _summary(report, gains.assumptions(SHORTEST_BUBBLE_MS)).items():
+            print(f"{label:16}{text}")
 
 
 def _summary(report: dict[str, Any], assumptions: str) -> dict[str, str]:
@@ -130,16 +136,32 @@ def _summary(report: dict[str, Any], assumptions: str) -> dict[str, str]:
     return rows
 
 
-def _transfers_ms(link_gbps: str | None, message_size: str | None, links: int) -> tuple[float, ...] | None:
+def _transfers_ms(link_gbps: str | None, message_size: str | None, links: int) -> list[tuple[float, ...] | None]:
+    """Forward, and back."""
     if link_gbps is None and message_size is None:
-        return None
+        return [None, None]
     if link_gbps is None or message_size is None:
         raise FreeRideError("give --link-gbps and --message-size together")
-    rates_gbps = _values("--link-gbps", link_gbps, float, links, "link")
-    if not all(0 < rate_gbps < math.inf for rate_gbps in rates_gbps):
+    rates_gbps = _by_direction("--link-gbps", link_gbps, float, links)
+    if not all(0 < rate_gbps < math.inf for direction in rates_gbps for rate_gbps in direction):
         raise FreeRideError("--link-gbps must be a finite number above zero")
-    sizes_bytes = _values("--message-size", message_size, parse_size_bytes, links, "link")
-    return tuple(8 * size / (rate * 1e6) for size, rate in zip(sizes_bytes, rates_gbps, strict=True))
+    sizes_bytes = _by_direction("--message-size", message_size, parse_size_bytes, links)
+    return [
+        tuple(8 * size / (rate * 1e6) for size, rate in zip(sizes, rates, strict=True))
+        for sizes, rates in zip(sizes_bytes, rates_gbps, strict=True)
+    ]
+
+
+def _by_direction(option: str, text: str, parse: Callable[[str], Number], links: int) -> list[tuple[Number, ...]]:
+    """Each link's value forward, and each link's value back."""
+
+    def forward(value: str) -> Number:
+        return parse(value.split("/", 1)[0])
+
+    def back(value: str) -> Number:
+        return parse(value.split("/", 1)[-1])
+
+    return [_values(option, text, direction, links, "link") for direction in (forward, back)]
 
 
 def _values(option: str, text: str, parse: Callable[[str], Number], count: int, each: str) -> tuple[Number, ...]:

@@ -38,8 +38,9 @@ class Graph:
         ]
         self._firsts = [lane[0] for lane in lanes]  # always F0, which no move can pass
         edges = []
-        for link, (latency_ms, busy_ms) in enumerate(zip(job.link_latency_ms, job.link_busy_ms, strict=True)):
-            for kind, ends in (("F", (link, link + 1)), ("B", (link + 1, link))):
+        for kind in "FB":
+            for link, (latency_ms, busy_ms) in enumerate(zip(job.latency_ms(kind), job.busy_ms(kind), strict=True)):
+                ends = (link, link + 1) if kind == "F" else (link + 1, link)
                 sources, targets = ([node for node in lanes[end] if self._ops[node].kind == kind] for end in ends)
                 if busy_ms:
                     lanes.append(self._add_lane([_NO_OP] * len(sources), [busy_ms] * len(sources), 0))

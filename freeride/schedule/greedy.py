@@ -11,7 +11,8 @@ def greedy(job: Job, priority: str = "BFW") -> Schedule:
     """It cannot deadlock: the oldest micro-batch in flight can always go on."""
     stages, count, caps = job.stages, job.micro_batches, job.caps
     duration_ms = {"F": job.forward_ms, "B": job.backward_ms, "W": job.weight_ms}
-    latency_ms, busy_ms = job.link_latency_ms, job.link_busy_ms
+    latency_ms = {kind: job.latency_ms(kind) for kind in "FB"}
+    busy_ms = {kind: job.busy_ms(kind) for kind in "FB"}
     link_free_ms = {kind: [0.0] * stages for kind in "FB"}
     input_ms: list[dict[str, list[float]]] = [{kind: [] for kind in "FBW"} for _ in range(stages)]
     input_ms[0]["F"] = [0.0] * count
@@ -44,8 +45,9 @@ def greedy(job: Job, priority: str = "BFW") -> Schedule:
         if kind != "W" and 0 <= receiver < stages:
             link = min(stage, receiver)
             departure_ms = max(end_ms, link_free_ms[kind][link])
-            link_free_ms[kind][link] = departure_ms + busy_ms[link]
-            input_ms[receiver][kind].append(arrival_ms := departure_ms + latency_ms[link])
+            link_free_ms[kind][link] = departure_ms + busy_ms[kind][link]
+            arrival_ms = departure_ms + latency_ms[kind][link]
+            input_ms[receiver][kind].append(arrival_ms)
             if arrival_ms > free_ms[receiver] or free_ms[receiver] <= now_ms:  # or the end of its op will wake it
                 heapq.heappush(events, (arrival_ms, receiver))
     return schedule

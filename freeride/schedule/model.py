@@ -23,11 +23,11 @@ Schedule = list[list[Op]]
 
 @dataclass(frozen=True)
 class Job:
-    """Link i joins stages i and i + 1, and is the same both ways.
+    """Link i joins stages i and i + 1. Activations cross it after an F, and gradients come back after a B.
 
     A message occupies its direction of a link for `link_transfer_ms`, and arrives `link_delay_ms` later. With
-    `serial_links` it occupies the link during the delay too. A micro-batch is in flight on a stage from the start of
-    its F to the end of its W.
+    `serial_links` it occupies the link during the delay too. The way back is the same, unless `return_delay_ms` or
+    `return_transfer_ms` is given. A micro-batch is in flight on a stage from the start of its F to the end of its W.
     """
 
     micro_batches: int
@@ -38,15 +38,17 @@ class Job:
     max_in_flight: tuple[int, ...] | None = None
     link_transfer_ms: tuple[float, ...] | None = None
     serial_links: bool = False
+    return_delay_ms: tuple[float, ...] | None = None
+    return_transfer_ms: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         require_size(self.stages, self.micro_batches)
         _require_times("forward time", self.forward_ms, self.stages, "stage")
         _require_times("backward time", self.backward_ms, self.stages, "stage")
         _require_times("weight time", self.weight_ms, self.stages, "stage")
-        _require_times("link delay", self.link_delay_ms, self.stages - 1, "link")
-        if self.link_transfer_ms is not None:
-            _require_times("transfer time", self.link_transfer_ms, self.stages - 1, "link")
+        for kind in "FB":
+            _require_times("link delay", self._delays_ms(kind), self.stages - 1, "link")
+            _require_times("transfer time", self._transfers_ms(kind), self.stages - 1, "link")
         if self.max_in_flight is not None:
             _require_length("cap on micro-batches in flight", self.max_in_flight, self.stages, "stage")
             if min(self.max_in_flight) < 1:
@@ -62,15 +64,44 @@ class Job:
         return [min(cap, self.micro_batches) for cap in self.max_in_flight or [self.micro_batches] * self.stages]
 
     @property
-    def link_latency_ms(self) -> list[float]:
-        """From a message's departure to its arrival."""
-        transfers_ms = self.link_transfer_ms or [0.0] * (self.stages - 1)
-        return [delay_ms + transfer_ms for delay_ms, transfer_ms in zip(self.link_delay_ms, transfers_ms, strict=True)]
+    def has_instant_links(self) -> bool:
+        return not any(self.latency_ms("F") + self.latency_ms("B"))
 
-    @property
-    def link_busy_ms(self) -> list[float]:
-        """From a message's departure until the next one may follow it."""
-        return self.link_latency_ms if self.serial_links else list(self.link_transfer_ms or [0.0] * (self.stages - 1))
+    def with_instant_links(self) -> "Job":
+        no_delays_ms = (0.0,) * (self.stages - 1)
+        return Job(
+            self.micro_batches, self.forward_ms, self.backward_ms, self.weight_ms, no_delays_ms, self.max_in_flight
+        )
+
+    def latency_ms(self, kind: str) -> list[float]:
+        """By link: from the departure of an F's or a B's result to its arrival."""
+        return list(map(sum, zip(self._delays_ms(kind), self._transfers_ms(kind), strict=True)))
+
+    def busy_ms(self, kind: str) -> list[float]:
+        """By link: from the departure of an F's or a B's result until the next one may follow it."""
+        return self.latency_ms(kind) if self.serial_links else list(self._transfers_ms(kind))
+
+    def _delays_ms(self, kind: str) -> tuple[float, ...]:
+        if kind == "B" and self.return_delay_ms is not None:
+            return self.return_delay_ms
+        return self.link_delay_ms
+
+    def _transfers_ms(self, kind: str) -> tuple[float, ...]:
+        if kind == "B" and self.return_transfer_ms is not None:
+            return self.return_transfer_ms
+        return (0.0,) * (self.stages - 1) if self.link_transfer_ms is None else self.link_transfer_ms
+
+
+def receiver_of(stage: int, kind: str, stages: int) -> int | None:
+    """The stage to which an op of this kind sends its result."""
+    receiver = {"F": stage + 1, "B": stage - 1}.get(kind)
+    return receiver if receiver in range(stages) else None
+
+
+def sender_of(stage: int, kind: str, stages: int) -> int | None:
+    """The stage from which an op of this kind gets its input."""
+    sender = {"F": stage - 1, "B": stage + 1}.get(kind)
+    return sender if sender in range(stages) else None
 
 
 def splits_backward(schedule: Schedule) -> bool:

@@ -32,7 +32,7 @@ def plan(job: Job, current: Schedule | None = None) -> Schedule:
 
 def lower_bound_ms(job: Job) -> float:
     """A stage waits for its first forward, and then has all its work to do."""
-    hops_ms = map(sum, zip(job.forward_ms, job.link_latency_ms, strict=False))
+    hops_ms = map(sum, zip(job.forward_ms, job.latency_ms("F"), strict=False))
     starts_ms = itertools.accumulate(hops_ms, initial=0.0)
     return max(start + job.micro_batches * work for start, work in zip(starts_ms, _work_ms(job), strict=True))
 
@@ -47,8 +47,11 @@ def plan_warm_ups(job: Job) -> list[int]:
     costs: dict[tuple[int, ...], tuple[float, int]] = {}
 
     def cost(warm_ups: list[int]) -> tuple[float, int]:
-        if (key := tuple(warm_ups)) not in costs:
-            costs[key] = float(f"{time_ms(job, one_f_one_b(job, warm_ups)):.9e}"), sum(warm_ups)
+        key = tuple(warm_ups)
+        if key not in costs:
+            iteration_ms = time_ms(job, one_f_one_b(job, warm_ups))
+            rounded_ms = float(f"{iteration_ms:.9e}")  # so that a rounding error breaks no tie
+            costs[key] = rounded_ms, sum(warm_ups)
         return costs[key]
 
     def descend(warm_ups: list[int]) -> list[int]:
@@ -69,7 +72,7 @@ def _first_guesses(job: Job, current: Schedule | None) -> Iterator[Schedule]:
     if all(warm_up <= cap for warm_up, cap in zip(stock_warm_ups(job), job.caps, strict=True)):
         yield _split(one_f_one_b(job))
     yield zero_bubble(job)
-    if any(job.link_latency_ms):  # or it is zero-bubble again
+    if not job.has_instant_links:  # or it is zero-bubble again
         yield greedy(job, "BFW")
     yield greedy(job, "FBW")
 
@@ -100,7 +103,7 @@ def _steady_warm_ups(job: Job, deepest: list[int]) -> list[int]:
     A round trip from stage i to stage k must fit in warm_ups[i] − warm_ups[k] + 1 periods.
     """
     work_ms = _work_ms(job)
-    hops_ms = [work + 2 * latency for work, latency in zip(work_ms, job.link_latency_ms, strict=False)]
+    hops_ms = map(sum, zip(work_ms, job.latency_ms("F"), job.latency_ms("B"), strict=False))
     depths_ms = list(itertools.accumulate(hops_ms, initial=0.0))
 
     def needed(period_ms: float) -> list[int]:
@@ -111,7 +114,7 @@ def _steady_warm_ups(job: Job, deepest: list[int]) -> list[int]:
                 warm_ups[near] = max(warm_ups[near], warm_ups[far] + max(math.ceil(periods - 1e-9) - 1, 0))
         return [min(warm_up, job.micro_batches) for warm_up in warm_ups]
 
-    low_ms, high_ms = max(*work_ms, *job.link_busy_ms, 1e-9), depths_ms[-1] + work_ms[-1]
+    low_ms, high_ms = max(*work_ms, *job.busy_ms("F"), *job.busy_ms("B"), 1e-9), depths_ms[-1] + work_ms[-1]
     best, period_ms = [1] * job.stages, low_ms
     for _ in range(_BISECTIONS):
         warm_ups = needed(period_ms)

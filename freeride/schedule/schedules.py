@@ -1,6 +1,5 @@
 """The fixed schedules, which know nothing of the links."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from freeride.errors import FreeRideError
@@ -31,4 +30,4 @@ def one_f_one_b(job: Job, warm_ups: Sequence[int] | None = None) -> Schedule:
 
 def zero_bubble(job: Job) -> Schedule:
     """B before F before W, under the job's cap, in the order that instant links would give."""
-    return greedy(dataclasses.replace(job, link_delay_ms=(0.0,) * (job.stages - 1), link_transfer_ms=None))
+    return greedy(job.with_instant_links())

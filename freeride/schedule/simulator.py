@@ -88,7 +88,8 @@ def _replay(job: Job, schedule: Schedule, noise: dict[str, list[list[float]]]) -
     last, is_split = job.stages - 1, splits_backward(schedule)
     mean_ms = {"F": job.forward_ms, "B": job.backward_ms, "W": job.weight_ms}
     message_noise = {kind: noise[f"{kind} message"] for kind in "FB"}
-    latency_ms, busy_ms = job.link_latency_ms, job.link_busy_ms
+    latency_ms = {kind: job.latency_ms(kind) for kind in "FB"}
+    busy_ms = {kind: job.busy_ms(kind) for kind in "FB"}
     link_free_ms = {kind: [0.0] * last for kind in "FB"}
     input_ms = [{kind: [math.inf] * job.micro_batches for kind in "FBW"} for _ in schedule]
     input_ms[0]["F"] = [0.0] * job.micro_batches
@@ -117,8 +118,8 @@ def _replay(job: Job, schedule: Schedule, noise: dict[str, list[list[float]]]) -
             if kind != "W" and 0 <= link < last:
                 factor = message_noise[kind][link][micro_batch]
                 departure_ms = max(end_ms, link_free_ms[kind][link])
-                link_free_ms[kind][link] = departure_ms + busy_ms[link] * factor
-                input_ms[receiver][kind][micro_batch] = departure_ms + latency_ms[link] * factor
+                link_free_ms[kind][link] = departure_ms + busy_ms[kind][link] * factor
+                input_ms[receiver][kind][micro_batch] = departure_ms + latency_ms[kind][link] * factor
                 if not woken or woken[-1] != receiver:
                     woken.append(receiver)
 

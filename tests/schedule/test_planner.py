@@ -43,6 +43,8 @@ def jobs(draw):
         draw(st.none() | each(st.integers(1, 8), stages)),
         draw(st.none() | each(times_ms, stages - 1)),
         draw(st.booleans()),
+        draw(st.none() | each(times_ms, stages - 1)),
+        draw(st.none() | each(times_ms, stages - 1)),
     )
 
 
@@ -94,6 +96,17 @@ def test_warm_ups_deepen_only_as_far_as_the_link_needs():
     assert plan_warm_ups(dataclasses.replace(SLOW_LINK, link_delay_ms=(0, 0, 0))) == [4, 3, 2, 1]
     assert plan_warm_ups(SLOW_LINK) == [8, 7, 6, 1]
     assert time_ms(SLOW_LINK, one_f_one_b(SLOW_LINK, [8, 7, 6, 1])) == 15 * 30 + 2 * 60
+
+
+def test_a_delay_one_way_needs_the_warm_ups_of_half_of_it_both_ways():
+    one_way = dataclasses.replace(SLOW_LINK, link_delay_ms=(0, 0, 0), return_delay_ms=(0, 0, 120))
+    assert plan_warm_ups(one_way) == plan_warm_ups(SLOW_LINK)
+
+
+def test_a_plan_keeps_a_narrow_direction_busy_from_its_first_message_to_its_last():
+    job = dataclasses.replace(SLOW_LINK, link_delay_ms=(0, 0, 0), return_transfer_ms=(0, 0, 50))
+    first_departure_ms, way_home_ms = 5 * 10, 4 * 10
+    assert time_ms(job, plan(job)) == first_departure_ms + 12 * 50 + way_home_ms
 
 
 @pytest.mark.parametrize("seed", range(200, 206))

@@ -91,6 +91,20 @@ def test_messages_queue_for_bandwidth_and_on_serial_links(links, arrivals_ms):
     assert starts_ms(simulate(job, gpipe(job)), 1, "F") == arrivals_ms
 
 
+@pytest.mark.parametrize(
+    ("links", "forward_ms", "backward_ms"),
+    [
+        ({"return_delay_ms": (0,)}, [40, 50, 60], [90, 110, 130]),
+        ({"return_delay_ms": (5,), "return_transfer_ms": (25,)}, [40, 50, 60], [120, 145, 170]),
+        ({"link_transfer_ms": (25,), "return_transfer_ms": (0,)}, [65, 90, 115], [175, 195, 215]),
+    ],
+)
+def test_each_direction_has_its_own_delay_and_bandwidth(links, forward_ms, backward_ms):
+    job = even_job(2, 3, (30,), **links)
+    timeline = simulate(job, gpipe(job))
+    assert (starts_ms(timeline, 1, "F"), starts_ms(timeline, 0, "B")) == (forward_ms, backward_ms)
+
+
 def test_jitter_is_seeded_keeps_the_mean_and_is_the_same_for_every_schedule():
     job = even_job(2, 500)
 
@@ -125,7 +139,18 @@ def test_warm_ups_are_the_micro_batches_in_flight():
             one_f_one_b(even_job(), warm_ups)
 
 
-@pytest.mark.parametrize("field", ["backward_ms", "weight_ms", "link_delay_ms", "max_in_flight", "link_transfer_ms"])
+@pytest.mark.parametrize(
+    "field",
+    [
+        "backward_ms",
+        "weight_ms",
+        "link_delay_ms",
+        "max_in_flight",
+        "link_transfer_ms",
+        "return_delay_ms",
+        "return_transfer_ms",
+    ],
+)
 def test_a_job_checks_its_lengths(field):
     with pytest.raises(FreeRideError, match="not 2"):
         dataclasses.replace(even_job(), **{field: (1, 1)})
@@ -152,6 +177,13 @@ def test_bandwidth_is_in_gigabits(command):
     assert report["iteration_ms"] == pytest.approx(60 + 2 * 10)
 
 
+def test_a_link_takes_a_value_for_each_direction(command):
+    links = "--link-delay 1,2/4 --link-gbps 1/0.5,1 --message-size 1250000"
+    report = json.loads(command(f"--stages 3 --micro-batches 1 {links} --json")[1])
+    assert [op["start_ms"] for op in report["ops"]] == pytest.approx([0, 128, 21, 87, 43, 53])
+    assert "split_backward" in json.loads(command("--link-delay 0/30 --json")[1])["adapted"]
+
+
 def test_the_command_draws_the_timeline(command, monkeypatch):
     monkeypatch.setenv("COLUMNS", "28")
     _, printed, _ = command("--stages 2 --micro-batches 4 --svg timeline.svg")
@@ -176,6 +208,10 @@ def test_extreme_jobs_are_simulated(command, arguments, schedule):
     ("arguments", "advice"),
     [
         ("--link-delay 0,30", "one a link (3), not 2"),
+        ("--link-delay 0/30/5", "takes a number"),
+        ("--link-delay 0/", "takes a number"),
+        ("--link-delay 0/-1", "link delay must be from 0"),
+        ("--link-gbps 1/0 --message-size 1M", "above zero"),
         ("--forward 1,2,3", "one a stage (4), not 3"),
         ("--forward 10ms", "takes a number"),
         ("--backward -1", "backward time must be from 0"),
