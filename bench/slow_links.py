@@ -2,23 +2,30 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import queue
+import statistics
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from harness import common
-from link_cases import timing, together
+from link_cases import limited, timing, together
+from link_cases.network import Network, NotAllowed
 from link_cases.ranks import Ranks
 
 from freeride.agents.temporary import private_directory
 from freeride.errors import FreeRideError
 from freeride.system import devices
 
-HARVESTING = {"together": "CPU", "gpu": "GPU"}
-CASES = ("headline", "sweep", "places", "trace", "overhead", *HARVESTING)
+INJECTED = ("headline", "sweep", "places", "trace", "overhead")
+HARVESTING = {"together": "CPU", "gpu": "GPU", "nccl": "GPU, over NCCL"}
+IN_NAMESPACES = ("narrow", "cuts", "nccl")
+NEED_A_GPU = ("gpu", "nccl")
+CASES = (*INJECTED, "narrow", "cuts", *HARVESTING)
 
 
 def run_timed(cases: list[str], jobs: int, overhead_pairs: int) -> dict[str, Any]:
@@ -50,6 +57,49 @@ def run_timed(cases: list[str], jobs: int, overhead_pairs: int) -> dict[str, Any
         timing.compare_traces(report["trace"])
     if "headline" in report:
         report["ratios"] = timing.headline_ratios(report["headline"])
+    for case in ("headline", "sweep", "places"):
+        for row in report.get(case, []):
+            del row["losses"]
+    return report
+
+
+def run_in_namespaces(case: str, options: argparse.Namespace) -> dict[str, Any]:
+    try:
+        network = Network()
+    except NotAllowed as error:
+        common.say(f"skipped {case}, which needs network namespaces, `ip` and `tc tbf`: {error}")
+        return {}
+    with network:
+        if case == "nccl":
+            return {case: run_harvesting(case, options, functools.partial(together.run_over_nccl, network=network))}
+        with private_directory(), Ranks([None] * timing.STAGES, variables=network.variables(timing.STAGES)) as ranks:
+            return {
+                case: limited.cuts(ranks, network, options.cuts) if case == "cuts" else limited.narrow(ranks, network)
+            }
+
+
+def run_harvesting(case: str, options: argparse.Namespace, run: Callable[..., timing.Row]) -> list[timing.Row]:
+    on_gpu = case in NEED_A_GPU
+    device = devices.visible_gpus()[0] if on_gpu else f"cpu:{max(os.sched_getaffinity(0))}"
+    rows = []
+    for stage in options.real_stages:
+        with private_directory() as directory:
+            rows.append(run(device, stage, directory, options.pairs or (3 if on_gpu else 8)))
+    return rows
+
+
+def run_cases(options: argparse.Namespace) -> dict[str, Any]:
+    if set(options.cases) & set(NEED_A_GPU) and not devices.visible_gpus():
+        raise FreeRideError("no GPU is visible")
+    report = {}
+    if injected := [case for case in options.cases if case in INJECTED]:
+        with private_directory():
+            report |= run_timed(injected, options.jobs, options.pairs or 12)
+    for case in options.cases:
+        if case in IN_NAMESPACES:
+            report |= run_in_namespaces(case, options)
+        elif case in HARVESTING:
+            report[case] = run_harvesting(case, options, together.run)
     return report
 
 
@@ -76,8 +126,48 @@ def print_tables(report: dict[str, Any]) -> None:
         ],
     )
     table(
-        ["Adapted from", "Speed-up", "÷ healthy zero-bubble", "÷ simulated", "÷ predicted", "Iterations to adapt"],
-        [[kind, *(f"{ratio:.3g}" for ratio in ratios.values())] for kind, ratios in report.get("ratios", {}).items()],
+        [
+            "Adapted from",
+            "Speed-up",
+            "÷ healthy zero-bubble",
+            "÷ simulated",
+            "÷ predicted",
+            "Iterations to adapt",
+            "Losses identical",
+        ],
+        [
+            [kind, *(str(round(value, 2) if isinstance(value, float) else value) for value in ratios.values())]
+            for kind, ratios in report.get("ratios", {}).items()
+        ],
+    )
+    cells = "{healthy_ms:.0f}|{stock_ms:.0f}|{adapted_ms:.0f}|{over_healthy:.2f}|{losses_and_weights_identical}"
+    table(
+        [
+            "Forward / back, Mbit/s",
+            "Healthy, ms",
+            "Stock, ms",
+            "Adapted, ms",
+            "÷ healthy",
+            "Losses and weights identical",
+        ],
+        [
+            [" / ".join(str(mbps or "no limit") for mbps in row["limits_mbps"]), *cells.format(**row).split("|")]
+            for row in report.get("narrow", [])
+        ],
+    )
+    table(
+        ["Cut for 10 s", "Cuts", "Mean cost, s", "Worst, s", "Unadapted iterations", "Losses and weights identical"],
+        [
+            [
+                row["cut"],
+                str(len(row["costs_s"])),
+                f"{statistics.fmean(row['costs_s']):.1f}",
+                f"{max(row['costs_s']):.1f}",
+                str(row["unadapted_iterations"]),
+                str(row["losses_and_weights_identical"]),
+            ]
+            for row in report.get("cuts", [])
+        ],
     )
     table(
         ["Changing trace", "Total, s", "Losses and weights identical"],
@@ -109,39 +199,35 @@ def print_tables(report: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES[:-1], help="by default, all but gpu")
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=CASES,
+        default=[case for case in CASES if case not in NEED_A_GPU],
+        help="by default, all but gpu and nccl",
+    )
+    parser.add_argument("--cuts", type=int, default=20, help="how often the delegated link is cut")
     parser.add_argument("--jobs", type=int, default=1, help="timed runs at once; give each four cores")
-    parser.add_argument("--pairs", type=int, help="of blocks, in overhead (12), together (8) and gpu (3)")
+    parser.add_argument("--pairs", type=int, help="of blocks, in overhead (12), together (8), gpu and nccl (3)")
     parser.add_argument(
         "--real-stages",
         nargs="+",
         type=int,
         choices=range(timing.STAGES),
         default=[2, 3],
-        help="in together and gpu, a run for each; by default, the two ends of the slow link",
+        help="in together, gpu and nccl, a run for each; by default, the two ends of the slow link",
     )
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--show", type=Path, metavar="FILE", help="run nothing, and print a stored report's tables")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the report there; needs matplotlib")
     options = parser.parse_args()
-    if options.jobs < 1 or (options.pairs is not None and options.pairs < 2):
-        parser.error("give at least 1 job and 2 pairs")
-    if options.show:
-        report = json.loads(options.show.read_text())
+    if min(options.jobs, options.cuts) < 1 or (options.pairs is not None and options.pairs < 2):
+        parser.error("give at least 1 job, 1 cut and 2 pairs")
+    report = json.loads(options.show.read_text()) if options.show else run_cases(options)
+    if options.json:
+        common.print_json(report)
     else:
-        if "gpu" in options.cases and not devices.visible_gpus():
-            raise FreeRideError("no GPU is visible")
-        report = {}
-        if timed := [case for case in options.cases if case not in HARVESTING]:
-            with private_directory():
-                report |= run_timed(timed, options.jobs, options.pairs or 12)
-        for case in (case for case in HARVESTING if case in options.cases):
-            device = devices.visible_gpus()[0] if case == "gpu" else f"cpu:{max(os.sched_getaffinity(0))}"
-            for stage in options.real_stages:
-                with private_directory() as directory:
-                    row = together.run(device, stage, directory, options.pairs or (3 if case == "gpu" else 8))
-                report.setdefault(case, []).append(row)
-    common.print_json(report) if options.json else print_tables(report)
+        print_tables(report)
     if options.plots:
         from link_cases import plots
 

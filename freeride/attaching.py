@@ -1,10 +1,13 @@
-"""The public attach(): lending, and on request adapting to slow links."""
+"""The public attach(): lending, and on request adapting to slow links. `freeride launch` attaches through here too."""
 
+import os
 import sys
 
 from freeride import hooks
-from freeride.hooks import setting
+from freeride.hooks import automatic, setting
 from freeride.hooks.attachment import Hooks
+
+ADAPT_VARIABLE = "FREERIDE_ADAPT"  # `freeride launch --adapt` sets it
 
 
 def attach(engine: object = None, *, adapt: bool = False) -> Hooks:
@@ -13,10 +16,19 @@ def attach(engine: object = None, *, adapt: bool = False) -> Hooks:
     With `adapt`, given on every rank before the same iteration, it also fits the schedule to slow links.
     """
     attached = hooks.attach(engine)
-    # With no torch there is no engine, and the hooks have said so.
-    if adapt and setting.reason_to_stay_out() is None and "torch" in sys.modules:
-        from freeride.adapt.start import start
-
-        if (adaptation := start(engine)) is not None:
-            attached._patches.on_undo(adaptation.stop)
+    if adapt:
+        _adapt(attached, engine)
     return attached
+
+
+def attach_on_import(module_name: str) -> None:
+    is_asked = os.environ.get(ADAPT_VARIABLE, "").lower() not in ("", "0", "false", "no")
+    automatic.hook(module_name, _adapt if is_asked else None)
+
+
+def _adapt(attached: Hooks, engine: object) -> None:
+    # With no torch there is no engine, and the hooks have said so.
+    if setting.reason_to_stay_out() is None and "torch" in sys.modules:
+        from freeride.adapt.start import adapt_until_undone
+
+        adapt_until_undone(attached._patches, engine)

@@ -1,10 +1,11 @@
 """Slow links for tests and benchmarks, among ranks on one machine, over gloo.
 
 There is one model, whatever the schedule or the transport: a message between two ranks arrives a fixed time after it
-was sent, in both directions; messages overlap; a sender never waits. Collectives are not delayed. The link monitor
+was sent; messages overlap; a sender never waits. Collectives are not delayed. The link monitor
 knows nothing of this.
 """
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -56,16 +57,23 @@ class SlowLinks:
         self.patches.set(
             Transport,
             "post",
-            lambda box, peer, *rest, **named: self._hold(peer, partial(post, box, peer, *rest, **named)),
+            lambda transport, peer, *rest, **named: self._hold(peer, partial(post, transport, peer, *rest, **named)),
         )
         close = Transport.close
-        self.patches.set(Transport, "close", lambda box: self._after_held(partial(close, box)))
+        self.patches.set(Transport, "close", lambda *arguments: self._after_held(partial(close, *arguments)))
 
-    def set_delays(self, pipeline: Sequence[int], delays_ms: Sequence[float]) -> None:
-        """`pipeline` holds this rank and its fellows, by stage. Link i joins stages i and i + 1."""
-        stage = pipeline.index(torch.distributed.get_rank())
-        for link in {stage - 1, stage} & set(range(len(delays_ms))):
-            self._delays_s[pipeline[link + (link == stage)]] = delays_ms[link] / 1000
+    def set_delays(self, pipeline: Sequence[int], delays_ms: Sequence[Any]) -> None:
+        """`pipeline` holds this rank and its fellows, by stage. Link i joins stages i and i + 1.
+
+        A link's delay is one number for both directions, or a pair: forward and backward.
+        """
+        rank = torch.distributed.get_rank()
+        for (upstream, downstream), delay_ms in zip(itertools.pairwise(pipeline), delays_ms, strict=False):
+            forward_ms, backward_ms = delay_ms if isinstance(delay_ms, list) else (delay_ms, delay_ms)
+            if rank == upstream:
+                self._delays_s[downstream] = forward_ms / 1000
+            elif rank == downstream:
+                self._delays_s[upstream] = backward_ms / 1000
 
     def _due_s(self, peer: int) -> float:
         return time.monotonic() + self._delays_s.get(peer, 0.0)

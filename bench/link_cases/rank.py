@@ -1,12 +1,10 @@
-"""One rank, which trains over slow links as it is told: RENDEZVOUS_FILE BACKEND. Orders are JSON lines on stdin."""
+"""One rank, which trains over slow links as it is told. serving.py starts it."""
 
 import copy
 import dataclasses
 import gc
 import hashlib
-import json
 import os
-import sys
 import time
 from typing import Any
 
@@ -16,15 +14,19 @@ import torch.distributed
 
 import freeride
 from freeride import hooks
+from freeride.adapt import megatron_calls
 from freeride.adapt.start import adaptation_of, start
+from freeride.adapt.transfers import PlannedTransfers
 from freeride.demo import gpt
 from freeride.demo.plan import Plan
 from freeride.demo.rank import Stopwatch
 from freeride.hooks.patches import Patches
 from freeride.system.devices import core_of
 from link_cases.injection import SlowLinks
+from link_cases.network import NAMESPACE_VARIABLE
 from link_cases.ranks import WIDTH
-from link_cases.trainers import Batch, DeepSpeedTrainer, SleepingStage, TorchTrainer
+from link_cases.serving import serve
+from link_cases.trainers import Batch, DeepSpeedTrainer, Reshaping, SleepingStage, TorchTrainer
 
 
 class Rank:
@@ -32,45 +34,75 @@ class Rank:
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self.device = torch.device("cuda", 0) if os.environ["CUDA_VISIBLE_DEVICES"] else torch.device("cpu")
         self.links = SlowLinks()
+        if NAMESPACE_VARIABLE in os.environ:  # its links are real
+            self.links.patches.undo()
         self.trainer: Any = None
         self.hooks: Any = None
-        self.adaptation: Any = None
+        self._for_megatron = Patches()
+        self._is_real = False  # its stage computes, and does not sleep
 
-    def build(self, kind: str, micro_batches: int, op_ms: float, real: dict[str, Any] | None = None) -> None:
+    @property
+    def adaptation(self) -> Any:
+        """The latest, even after it has ended."""
+        if self.trainer.engine is None:
+            return adaptation_of(megatron_calls._pipelines.get(self.trainer.chunks[0]))
+        return adaptation_of(self.trainer.engine)
+
+    def build(
+        self, kind: str, micro_batches: int, op_ms: float, message_bytes: int = 1024, real: dict[str, Any] | None = None
+    ) -> None:
         """`real` is a demo plan: its one device runs GPT blocks in place of a sleeping stage."""
+        self.drop()
         torch.manual_seed(0)
         modules: list[Any] = [SleepingStage(op_ms) for _ in range(self.ranks)]
-        shape = (4, WIDTH)
+        shape = (message_bytes // (4 * WIDTH), 1, WIDTH)
         if real:
             plan = Plan(**real)
-            shape = (plan.rows, plan.sequence, WIDTH)
+            shape = (plan.rows, plan.sequence * plan.link_width // WIDTH, WIDTH)
             ((stage, device),) = plan.real_stages.items()
-            if stage == self.rank:
+            self._is_real = stage == self.rank
+            if self._is_real:
                 middle = dataclasses.replace(plan, devices=[None, device, None])  # with no embedding and no head
-                modules[stage] = gpt.Stage(middle, 1).to(self.device)
+                modules[stage] = Reshaping(gpt.Stage(middle, 1), plan.link_width)
             if (core := core_of(device)) is not None:
                 cores = {core} if stage == self.rank else os.sched_getaffinity(0) - {core} or {core}
                 for thread in psutil.Process().threads():
                     os.sched_setaffinity(thread.id, cores)
         if kind == "deepspeed":
-            self.use(DeepSpeedTrainer(modules, micro_batches, shape[0]), micro_batches, shape)
+            trainer = DeepSpeedTrainer(modules, micro_batches, shape[0])
+        elif kind == "megatron":
+            trainer = self.megatron_trainer(modules)
         else:
-            self.use(TorchTrainer(kind, modules[self.rank], micro_batches, self.device), micro_batches, shape)
+            trainer = TorchTrainer(kind, modules[self.rank].to(self.device), micro_batches, self.device)
+        self.use(trainer, micro_batches, shape)
+        gc.unfreeze()
         gc.collect()
         gc.freeze()  # a full collection takes over 100 ms, and would fall into one arm by chance
 
-    def use(self, trainer: Any, micro_batches: int, shape: tuple[int, ...]) -> None:
+    def megatron_trainer(self, modules: list[Any], **options: Any) -> Any:
+        from link_cases.megatron_trainer import MegatronTrainer
+
+        return MegatronTrainer(modules, self.device, self._for_megatron, **options)
+
+    def drop(self) -> None:
         self.detach()
-        self.trainer, self.adaptation, self.iteration = trainer, None, 0
+        self.trainer = None
+        self._for_megatron.undo()
+
+    def use(self, trainer: Any, micro_batches: int, shape: tuple[int, ...]) -> None:
+        self.trainer, self.iteration = trainer, 0
         random = torch.Generator().manual_seed(trainer.pipeline[0])
         self.batches: list[Batch] = [tuple(torch.randn(2, *shape, generator=random)) for _ in range(micro_batches)]
 
     def attach(self) -> None:
         self.hooks = freeride.attach(self.trainer.engine, adapt=True)
-        self.adaptation = adaptation_of(self.trainer.engine)
 
     def adapt_without_lending(self) -> None:
-        self.adaptation = start(self.trainer.engine)
+        start(self.trainer.engine)
+
+    def name_interfaces(self, names: str) -> None:
+        """For the next attach(). The trainer's own transport has chosen already."""
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = names
 
     def detach(self) -> None:
         if self.hooks:
@@ -79,19 +111,22 @@ class Rank:
 
     def train(self, delays_ms: list[list[float]], lends: bool = False) -> list[dict[str, Any]]:
         """An iteration for each list of delays."""
-        lending = hooks.attach(self.trainer.engine) if lends else None
+        lending = hooks.attach(self.trainer.engine) if lends and self._is_real else None
         iterations = []
         for delays in delays_ms:
             self.links.set_delays(self.trainer.pipeline, delays)
             start_s = time.perf_counter()
             losses = self.trainer.train(self.batches)
+            elapsed_ms, adaptation = (time.perf_counter() - start_s) * 1000, self.adaptation
+            plan = adaptation and adaptation.plan
             iterations.append(
                 {
                     "number": self.iteration,
-                    "ms": (time.perf_counter() - start_s) * 1000,
+                    "ms": elapsed_ms,
                     "losses": losses,
-                    "plan": self.adaptation.plan.number if self.adaptation and self.adaptation.plan else 0,
-                    "facts": self.adaptation and self.adaptation.bulletin.facts,
+                    "plan": plan.number if plan else 0,
+                    "delegated": plan.delegated if plan else [],
+                    "facts": adaptation and adaptation.status.facts,
                 }
             )
             self.iteration += 1
@@ -102,7 +137,7 @@ class Rank:
     def idle_s(self, delays_ms: list[list[float]]) -> float:
         """An adapted iteration's time in waits, by the device's own clock."""
         stopwatch, patches = Stopwatch(self._read_device_clock), Patches()
-        for holder, name in ((self.adaptation.transfers, "receive"), (torch.distributed, "barrier")):
+        for holder, name in ((PlannedTransfers, "before"), (torch.distributed, "barrier")):
             patches.set(holder, name, stopwatch.wrap("wait", getattr(holder, name)))
         self.train(delays_ms)
         patches.undo()
@@ -127,19 +162,6 @@ class Rank:
     def restore(self) -> None:
         self.trainer.module.load_state_dict(self._saved[0])
         self.trainer.optimizer.load_state_dict(self._saved[1])
-
-
-def serve(rank_type: type[Rank]) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # DeepSpeed logs to stdout
-    torch.set_num_threads(1)
-    place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
-    torch.distributed.init_process_group(sys.argv[2], f"file://{sys.argv[1]}", **place)
-    rank = rank_type()
-    for line in sys.stdin:
-        os.environ["FREERIDE_DIR"], method, arguments = json.loads(line)
-        print(json.dumps(getattr(rank, method)(**arguments)), file=replies)
-    os._exit(0)  # tearing down the process groups would wait for ranks that have already gone
 
 
 if __name__ == "__main__":

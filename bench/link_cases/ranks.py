@@ -1,10 +1,12 @@
 """Starts ranks once, for many runs."""
 
 import contextlib
+import json
 import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from freeride.demo.pipeline import Pipeline
 from freeride.system.devices import core_of
@@ -15,17 +17,31 @@ WIDTH = 64  # of the activations between stages
 
 
 class Ranks(Pipeline):
-    """Takes orders as the demo's pipeline does. A device of None is a CPU with no core of its own."""
+    """Takes orders as the demo's pipeline does. A device of None is a CPU with no core of its own.
+
+    `variables` has further environment variables for each rank, and `launch` those that the ranks are started with.
+    """
 
     def __init__(
-        self, devices: Sequence[str | None], program: Path = FOLDER / "rank.py", backend: str = "gloo"
+        self,
+        devices: Sequence[str | None],
+        program: Path = FOLDER / "rank.py",
+        backend: str = "gloo",
+        variables: Sequence[dict[str, str]] = (),
+        launch: dict[str, str] | None = None,
     ) -> None:
         contextlib.ExitStack.__init__(self)
         rendezvous_file = f"{self.enter_context(tempfile.TemporaryDirectory(prefix='freeride-'))}/rendezvous"
-        self.ranks = [
-            self.enter_context(Child([program, rendezvous_file, backend], _environment(devices, rank), talks=True))
-            for rank in range(len(devices))
-        ]
+        environments = [_environment(devices, rank) for rank in range(len(devices))]
+        for environment, further in zip(environments, variables, strict=False):
+            environment |= further
+        shared = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.environ.get("PYTHONPATH", "")} | (launch or {})
+        shared["PYTHONPATH"] = os.pathsep.join(filter(None, [shared["PYTHONPATH"], str(FOLDER.parent)]))
+        arguments = [program, rendezvous_file, backend, json.dumps(environments)]
+        self.ranks = [self.enter_context(Child(arguments, shared, talks=True))]  # it forks them, and speaks for all
+
+    def replies(self) -> list[Any]:
+        return super().replies()[0]
 
 
 def _environment(devices: Sequence[str | None], rank: int) -> dict[str, str]:
@@ -42,6 +58,4 @@ def _environment(devices: Sequence[str | None], rank: int) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_HOSTID": f"rank{rank}",  # NCCL accepts ranks on one GPU if they seem to be on different hosts
         "NCCL_IB_DISABLE": "1",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(FOLDER.parent), os.environ.get("PYTHONPATH")])),
     }

@@ -18,7 +18,7 @@ STAGES, MICRO_BATCHES, OP_MS = 4, 12, 10.0
 HEALTHY = [0, 0, 0]
 LAST_SLOW = [0, 0, 60]
 PLACES = ([60, 0, 0], [0, 60, 0], LAST_SLOW, [30, 0, 30], [30, 30, 30])
-KINDS = ("1f1b", "zero-bubble", "deepspeed")
+KINDS = ("1f1b", "zero-bubble", "deepspeed", "megatron")
 ARMS = (("1f1b", False), ("zero-bubble", False), ("1f1b", True), ("deepspeed", False), ("deepspeed", True))
 WARM_UP = 2  # healthy iterations, before the delay begins
 ALLOWED_TO_ADAPT = 3
@@ -32,10 +32,11 @@ def simulated_ms(kind: str, adapt: bool, delays_ms: list[float]) -> float | None
     """From the nominal times, so every overhead of the run counts against it."""
     job = Job(MICRO_BATCHES, *[(OP_MS,) * STAGES] * 3, tuple(delays_ms))
     if adapt and any(delays_ms):
-        plan = schedules.one_f_one_b(job, planner.plan_warm_ups(job)) if kind == "deepspeed" else planner.plan(job)
+        stays_whole = kind in ("deepspeed", "megatron")
+        plan = schedules.one_f_one_b(job, planner.plan_warm_ups(job)) if stays_whole else planner.plan(job)
         return simulate(job, plan).iteration_ms
     # torch's zero-bubble order is not the simulator's, and stock DeepSpeed holds a send back behind a receive.
-    return simulate(job, schedules.one_f_one_b(job)).iteration_ms if kind == "1f1b" else None
+    return simulate(job, schedules.one_f_one_b(job)).iteration_ms if kind in ("1f1b", "megatron") else None
 
 
 def _train(ranks: Ranks, kind: str, adapt: bool, trace: list[list[float]]) -> list[list[Row]]:
@@ -47,7 +48,8 @@ def _train(ranks: Ranks, kind: str, adapt: bool, trace: list[list[float]]) -> li
 
 def steady(kind: str, adapt: bool, delays_ms: list[float], timed: int, ranks: Ranks) -> Row:
     untimed = ALLOWED_TO_ADAPT if adapt else 0
-    iterations = _train(ranks, kind, adapt, [delays_ms] * (untimed + timed))[0]
+    by_rank = _train(ranks, kind, adapt, [delays_ms] * (untimed + timed))
+    iterations = by_rank[0]
     row = {
         "kind": kind,
         "adapt": adapt,
@@ -55,6 +57,7 @@ def steady(kind: str, adapt: bool, delays_ms: list[float], timed: int, ranks: Ra
         "iteration_ms": round(statistics.fmean(iteration["ms"] for iteration in iterations[untimed:]), 1),
         "timed_iterations": timed,
         "simulated_ms": simulated_ms(kind, adapt, delays_ms),
+        "losses": [loss for iteration in by_rank[-1][:timed] for loss in iteration["losses"]],
     }
     if adapt:
         row["unadapted_iterations"] = sum(not iteration["plan"] for iteration in iterations)
@@ -141,5 +144,6 @@ def headline_ratios(rows: list[Row]) -> Row:
             "over_simulator": adapted["iteration_ms"] / adapted["simulated_ms"],
             "over_prediction": adapted["iteration_ms"] / (adapted["predicted_ms"] or math.inf),
             "unadapted_iterations": adapted["unadapted_iterations"],
+            "losses_identical": adapted["losses"] == found[kind, False, True]["losses"],
         }
     return ratios

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from harness import common, workloads
@@ -16,6 +16,7 @@ from freeride.demo.show import GRAPH_SCALE
 from freeride.demo.side_work import ENDLESS, WARM_STEPS, rmat_edges
 from freeride.errors import FreeRideError
 from freeride.system.devices import core_of
+from link_cases.network import Network
 from link_cases.ranks import WIDTH, Ranks
 from link_cases.timing import ALLOWED_TO_ADAPT, HEALTHY, LAST_SLOW, MICRO_BATCHES, OP_MS, STAGES, WARM_UP
 
@@ -24,6 +25,13 @@ BLOCK_ITERATIONS = 5
 LEARNING_ITERATIONS = 10
 MOST_STARTING_BLOCKS = 60
 FREE_TIMING_S = 0.2
+NCCL_MESSAGE_BYTES, NCCL_LIMIT_MBPS, NCCL_OP_MS = 32 * 2**20, 1000, 200.0
+
+
+class _Setting(NamedTuple):
+    plan: Plan
+    op_ms: float = OP_MS
+    delays_ms: list[int] = LAST_SLOW  # injected
 
 
 class _AdaptedPipeline:
@@ -31,12 +39,12 @@ class _AdaptedPipeline:
 
     last_iterations = range(0)  # the slowdown budget's control iterations are not counted
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.order = ranks.order
+    def __init__(self, ranks: Ranks, delays_ms: list[int]) -> None:
+        self.order, self._delays_ms = ranks.order, delays_ms
         self.unadapted_iterations = 0
 
     def train(self, iterations: int, *, hooked: bool) -> tuple[list[float], list[float]]:
-        by_rank = self.order("train", delays_ms=[LAST_SLOW] * iterations, lends=hooked)
+        by_rank = self.order("train", delays_ms=[self._delays_ms] * iterations, lends=hooked)
         self.unadapted_iterations += sum(not iteration["plan"] for iteration in by_rank[0])
         losses = [loss for iteration in by_rank[-1] for loss in iteration["losses"]]
         return [iteration["ms"] / 1000 for iteration in by_rank[0]], losses
@@ -49,15 +57,16 @@ def _plan(device: str, stage: int) -> Plan:
     return dataclasses.replace(plan, width=128, link_width=WIDTH, sequence=64, rows=4, depth=2)
 
 
-def _stock_and_adapted(ranks: Ranks, plan: Plan) -> dict[str, Any]:
+def _stock_and_adapted(ranks: Ranks, setting: _Setting) -> dict[str, Any]:
     """Leaves the ranks adapted. The stock run's later iterations have no delay, which changes no weight."""
+    plan, op_ms, slow = setting
     means_ms, digests = {}, []
     for adapt in (False, True):
-        ranks.order("build", kind="1f1b", micro_batches=MICRO_BATCHES, op_ms=OP_MS, real=dataclasses.asdict(plan))
+        ranks.order("build", kind="1f1b", micro_batches=MICRO_BATCHES, op_ms=op_ms, real=dataclasses.asdict(plan))
         if adapt:
             ranks.order("adapt_without_lending")
-        settling = [LAST_SLOW if adapt else HEALTHY] * ALLOWED_TO_ADAPT
-        iterations = ranks.order("train", delays_ms=[HEALTHY] * WARM_UP + settling + [LAST_SLOW] * STOCK_ITERATIONS)[0]
+        settling = [slow if adapt else HEALTHY] * ALLOWED_TO_ADAPT
+        iterations = ranks.order("train", delays_ms=[HEALTHY] * WARM_UP + settling + [slow] * STOCK_ITERATIONS)[0]
         means_ms[adapt] = statistics.fmean(iteration["ms"] for iteration in iterations[-STOCK_ITERATIONS:])
         digests.append(ranks.order("weights_digest"))
     return {
@@ -72,7 +81,27 @@ def _stock_and_adapted(ranks: Ranks, plan: Plan) -> dict[str, Any]:
 
 def run(device: str, stage: int, directory: Path, pairs: int) -> dict[str, Any]:
     plan = _plan(device, stage)
-    with Ranks(plan.devices) as ranks, running_agent([device]):
+    with Ranks(plan.devices) as ranks:
+        return _harvest(ranks, _Setting(plan), directory, pairs)
+
+
+def run_over_nccl(gpu: str, stage: int, directory: Path, pairs: int, network: Network) -> dict[str, Any]:
+    """All ranks share the GPU, so NCCL uses sockets. Ops are long enough for those to count as healthy links.
+
+    The stand-ins' receives spin on the same GPU, so this harvest is less than a job's on GPUs of its own.
+    """
+    plan = Plan.one_gpu_rig(gpu, stage, STAGES)
+    plan = dataclasses.replace(plan, link_width=NCCL_MESSAGE_BYTES // (4 * plan.rows * plan.sequence))
+    network.limit(NCCL_LIMIT_MBPS, NCCL_LIMIT_MBPS)
+    with Ranks([gpu] * STAGES, backend="nccl", variables=network.variables(STAGES)) as ranks:
+        report = _harvest(ranks, _Setting(plan, NCCL_OP_MS, HEALTHY), directory, pairs)
+    return report | {"delegated": [link["delegated"] for link in report["status"]["links"]]}
+
+
+def _harvest(ranks: Ranks, setting: _Setting, directory: Path, pairs: int) -> dict[str, Any]:
+    plan = setting.plan
+    ((stage, device),) = plan.real_stages.items()
+    with running_agent([device]):
         np.save(graph := directory / "graph.npy", rmat_edges(GRAPH_SCALE["cuda" if plan.gpus else "cpu"]))
         workload = workloads.Workload(
             ["pagerank", str(graph), "--out", f"{directory}/unused.csv", "--iterations", ENDLESS]
@@ -80,9 +109,9 @@ def run(device: str, stage: int, directory: Path, pairs: int) -> dict[str, Any]:
         with workload.start_uncontrolled(device) as free:
             task = workload.submit(device, imperative=False, gate=True)
             free.warm_up()
-            report = {"real_stage": stage, **_stock_and_adapted(ranks, plan)}
+            report = {"real_stage": stage, **_stock_and_adapted(ranks, setting)}
             common.say(f"stage {stage} on {device}: adapting is {report['speed_up']:.2f} times as fast")
-            pipeline = _AdaptedPipeline(ranks)
+            pipeline = _AdaptedPipeline(ranks, setting.delays_ms)
             for _ in range(MOST_STARTING_BLOCKS):
                 pipeline.train(LEARNING_ITERATIONS, hooked=True)
                 if task.steps() >= WARM_STEPS:
@@ -94,7 +123,7 @@ def run(device: str, stage: int, directory: Path, pairs: int) -> dict[str, Any]:
             for _ in range(pairs):
                 comparison.run_pair()
                 free.time_steps(FREE_TIMING_S)
-                idles_s.append(ranks.order("idle_s", delays_ms=[LAST_SLOW])[stage])
+                idles_s.append(ranks.order("idle_s", delays_ms=[setting.delays_ms])[stage])
             report |= comparison.result(statistics.fmean(idles_s), free.step_s)
             task.close()
     return report | {"steps_by_pair": comparison.steps_by_pair, "unadapted_iterations": pipeline.unadapted_iterations}

@@ -42,6 +42,17 @@ class SleepingStage(nn.Module):
         time.sleep(self.op_ms / 1000)
 
 
+class Reshaping(nn.Module):
+    """Gives a module the activations in rows of its own width."""
+
+    def __init__(self, inner: nn.Module, width: int) -> None:
+        super().__init__()
+        self.inner, self._width = inner, width
+
+    def forward(self, state: torch.Tensor) -> torch.Tensor:
+        return self.inner(state.view(len(state), -1, self._width)).view(state.shape)
+
+
 class TorchTrainer:
     def __init__(
         self, kind: str, module: nn.Module, micro_batches: int, device: torch.device, group: Any = None
@@ -90,9 +101,9 @@ class DeepSpeedTrainer:
             "gradient_accumulation_steps": micro_batches,
             "optimizer": {"type": "Adam", "params": {"lr": 1e-4, "torch_adam": True}},
         }
-        self.engine = deepspeed.initialize(model=self.module, model_parameters=self.module.parameters(), config=config)[
-            0
-        ]
+        self.engine, *_ = deepspeed.initialize(
+            model=self.module, model_parameters=self.module.parameters(), config=config
+        )
         self.pipeline = [self.engine.grid.stage_to_global(stage) for stage in range(len(modules))]
 
     def train(self, batches: Sequence[Batch]) -> list[float]:

@@ -10,12 +10,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from freeride.adapt import memory, monitor, transfers
+from freeride.adapt import memory, monitor
 from freeride.adapt.coordinator import Coordinator
+from freeride.adapt.host_transfers import HostTransfers
+from freeride.adapt.observation import Report
 from freeride.adapt.op_clock import OpClock
-from freeride.adapt.policy import Plan, Report
-from freeride.adapt.rendezvous import Card, Rendezvous
+from freeride.adapt.policy import Plan
+from freeride.adapt.rendezvous import Member, Rendezvous
 from freeride.adapt.status import StatusPublisher
+from freeride.adapt.transfers import OwnTransport, PlannedTransfers
 from freeride.adapt.transport import Transport
 from freeride.errors import FreeRideError
 from freeride.hooks import setting
@@ -28,10 +31,18 @@ log = logging.getLogger("freeride")
 
 
 class Place(NamedTuple):
+    """Where a rank stands in its job, and what its framework can do."""
+
     pipeline: Sequence[int]  # its ranks, by stage
+    group: Any  # the process group of the framework's own transfers
     device: torch.device
-    layout: str
-    splitting: Literal["never", "optional", "always"]
+    layout: str  # the same on all ranks of a job that can adapt
+    splitting: Literal["never", "optional", "always"]  # of the backward, into B and W
+
+    @property
+    def timeout_s(self) -> float:
+        """The job's own, which it may change as it runs."""
+        return float(self.group._get_backend(self.device).options._timeout.total_seconds())
 
 
 def warn(reason: str) -> None:
@@ -42,7 +53,7 @@ def reason_for(error: Exception) -> str:
     return str(error) if isinstance(error, FreeRideError) else f"it failed with {error!r}"
 
 
-def _close(coordinator: Coordinator, delegated: transfers.Transfers) -> None:
+def _close(coordinator: Coordinator, delegated: HostTransfers) -> None:
     coordinator.close()
     delegated.close()
 
@@ -54,16 +65,17 @@ class Adaptation:
         self.plan: Plan | None = None  # of the latest iteration
         self.is_stopping = self.finished = False
         self._stage = place.pipeline.index(rendezvous.rank)
-        self.bulletin = StatusPublisher(setting.device_of(place.device))
+        self.status = StatusPublisher(setting.device_of(place.device))
         on_gpu = place.device.type == "cuda"
-        self._room = memory.Room(memory.GpuGauge(place.device) if on_gpu else memory.HostGauge())
+        self._memory = memory.MemoryBudget(memory.GpuGauge(place.device) if on_gpu else memory.HostGauge())
         self._idle_stream = torch.cuda.Stream(place.device, priority=-1) if on_gpu else None
         self._transport = Transport(rendezvous.rank)
-        self.transfers = transfers.Transfers(self._transport, place.device)
-        self._coordinator = Coordinator(rendezvous, self._transport, self.bulletin.post)
-        self._close = weakref.finalize(self, _close, self._coordinator, self.transfers)
+        self.delegated = HostTransfers(self._transport, place.device, place.timeout_s)
+        self._coordinator = Coordinator(rendezvous, self._transport, self.status.publish)
+        self._close = weakref.finalize(self, _close, self._coordinator, self.delegated)
         self._clock: OpClock | None = None
-        self._met = False
+        self._transfers: PlannedTransfers | None = None
+        self._has_joined = False
         self._number = self._shape = self._micro_batches = 0
         self._last_iteration_s = 0.0
 
@@ -75,10 +87,10 @@ class Adaptation:
             return
         if reshaped or micro_batches != self._micro_batches:
             self._shape, self._micro_batches = self._shape + 1, micro_batches
-            self._room.forget_shape()
+            self._memory.forget_shape()
         start_s = time.monotonic()
         try:
-            if self._met:
+            if self._has_joined:
                 self._begin()
             yield self.plan
         except BaseException:
@@ -86,9 +98,17 @@ class Adaptation:
             raise
         self._last_iteration_s = time.monotonic() - start_s
         try:
-            self._end() if self._met else self._meet()
+            if self._has_joined:
+                self._end()
+            else:
+                self._join()
         except Exception as error:
             self.stop(reason_for(error))
+
+    def transfers(self, plan: Plan, own: OwnTransport) -> PlannedTransfers:
+        """For the iteration that is under way."""
+        self._transfers = PlannedTransfers(plan, self.place.pipeline, self._stage, own, self.delegated)
+        return self._transfers
 
     def timed(
         self, kind: str, run: Callable[..., Any], *, begins: bool = True, ends: bool = True
@@ -101,11 +121,11 @@ class Adaptation:
                 return run(*args, **kwargs)
             measures = kind == "F" and clock.ended("F") == MEASURED_FORWARD
             if begins and clock.begin(kind) and measures:
-                self._room.forward_begins()
+                self._memory.forward_begins()
             result = run(*args, **kwargs)
             if ends:
                 if measures:
-                    self._room.forward_ends()
+                    self._memory.forward_ends()
                 clock.end(kind)
             return result
 
@@ -117,7 +137,7 @@ class Adaptation:
         if self.finished:
             return
         with contextlib.suppress(RuntimeError):  # the store may have gone, and then so has the job
-            if not self._met:
+            if not self._has_joined:
                 self._rendezvous.refuse(failure or "the hooks were detached")
             elif not self._coordinator.try_to_leave(failure):
                 return
@@ -128,42 +148,51 @@ class Adaptation:
             self._finish(self._coordinator.failure)
         return self.finished
 
-    def _meet(self) -> None:
+    def _join(self) -> None:
         if self._idle_stream is not None:
             torch.cuda.synchronize(self.place.device)  # the iteration must truly be over
         layout = f"{self.place.layout}, {len(self.place.pipeline)} stages, {self._micro_batches} micro-batches"
-        self._rendezvous.attend(Card(self._transport.address, self._stage, layout), PATIENCE_S + self._last_iteration_s)
+        self._rendezvous.join(Member(self._transport.address, self._stage, layout), PATIENCE_S + self._last_iteration_s)
         self._coordinator.open(self.place.pipeline)
-        self._met = True
+        self._has_joined = True
 
     def _begin(self) -> None:
-        self.plan, deadline_s = None, time.monotonic() + transfers.TIMEOUT_S
-        while not self._coordinator.wait_for_verdict(self._number, PATIENCE_S + self._last_iteration_s):
-            self.stop(f"rank {self._rendezvous.rank} did not hear from the others in time")
+        was_adapted, self.plan = self.plan is not None, None
+        self.delegated.timeout_s = timeout_s = self.place.timeout_s
+        deadline_s = time.monotonic() + timeout_s
+        while not self._coordinator.wait_for_decision(self._number, PATIENCE_S + self._last_iteration_s):
+            if not was_adapted:  # the trainer's own transport may well work, and it must not wait for ours
+                self.stop(f"rank {self._rendezvous.rank} did not hear from the others in time")
             if self.finished:
                 return
-            self._coordinator.require_parent()
+            if self._coordinator.has_lost_parent():
+                raise FreeRideError("the rank before this one has left the job")
             if time.monotonic() > deadline_s:
-                raise FreeRideError(f"the other ranks were silent for {transfers.TIMEOUT_S} s")
-        plan = self._coordinator.take_verdict(self._number)
+                raise FreeRideError(f"the other ranks were silent for the job's time-out of {timeout_s:g} s")
+        plan = self._coordinator.take_decision(self._number)
         self.plan = plan if plan and plan.shape == self._shape else None
         self._clock = OpClock(self.place.device)
 
     def _end(self) -> None:
         clock, self._clock = self._clock, None
+        transfers, self._transfers = self._transfers, None
         number, self._number = self._number, self._number + 1
         if clock is not None:
             clock.stop()
             plan_number = self.plan.number if self.plan else 0
-            self._coordinator.report(number, functools.partial(self._measure, clock, plan_number, self._shape))
+            measure = functools.partial(self._measure, clock, transfers, plan_number, self._shape)
+            self._coordinator.report(number, measure)
 
-    def _measure(self, clock: OpClock, plan_number: int, shape: int) -> tuple[monitor.Spans, Report]:
+    def _measure(
+        self, clock: OpClock, transfers: PlannedTransfers | None, plan_number: int, shape: int
+    ) -> tuple[monitor.Timings, Report]:
         if self._idle_stream is not None:
             torch.cuda.set_device(self.place.device)
-        spans = clock.spans(self._idle_stream)
-        self._room.note_iteration(None if plan_number else monitor.most_in_flight(spans))
-        whole_cap, split_cap = self._room.caps(stock_splits=self.place.splitting == "always")
-        return spans, Report(
+        start_ms, spans = clock.read(self._idle_stream)
+        arrivals_ms, message_bytes = (dict(transfers.arrivals_ms), transfers.message_bytes) if transfers else ({}, {})
+        self._memory.note_iteration(None if plan_number else monitor.most_in_flight(spans))
+        whole_cap, split_cap = self._memory.caps(stock_splits=self.place.splitting == "always")
+        return monitor.Timings(start_ms, spans, arrivals_ms, message_bytes), Report(
             self._stage,
             plan_number,
             shape,
@@ -178,7 +207,7 @@ class Adaptation:
 
     def _give_up(self, failure: str) -> None:
         """The pipeline is broken already. The closed transport tells those who wait for this rank."""
-        if self._met and not self.finished:
+        if self._has_joined and not self.finished:
             self._coordinator.abandon(failure)
         self.stop(failure)
         self._finish(None)
@@ -187,9 +216,9 @@ class Adaptation:
         if self.finished:
             return
         self.is_stopping = self.finished = True
-        self.plan = self._clock = self._predecessor = None
+        self.plan = self._clock = self._transfers = self._predecessor = None
         self.patches.undo()
         self._close()
-        self.bulletin.withdraw(failure)
+        self.status.withdraw(failure)
         if failure:
             warn(failure)

@@ -1,8 +1,8 @@
-"""Brings every rank's measurements to rank 0, and its verdict back.
+"""Brings every rank's measurements to rank 0, and its decision back.
 
-The ranks form a tree: a stage's parent is the stage before it, and a first stage's is rank 0. The verdict on iteration
+The ranks form a tree: a stage's parent is the stage before it, and a first stage's is rank 0. The decision on iteration
 n + LAG follows from the reports on iteration n, so it arrives before anyone needs it, and nobody begins an iteration
-without it. Verdicts end with a last message, and every iteration after them is stock.
+without it. Decisions end with a last message, and every iteration after them is stock.
 """
 
 import threading
@@ -10,14 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from freeride.adapt import monitor, status
+import msgspec
+
+from freeride.adapt import monitor, op_clock, status
 from freeride.adapt.executor import DaemonExecutor
-from freeride.adapt.monitor import ClockOffset, Echo, Spans
-from freeride.adapt.op_clock import now_ms
-from freeride.adapt.policy import Picture, Plan, Policy, Report
+from freeride.adapt.monitor import ClockOffset, Link, Ping, Timings
+from freeride.adapt.observation import Observation, Report
+from freeride.adapt.policy import Plan, Policy
 from freeride.adapt.rendezvous import Rendezvous
 from freeride.adapt.transport import Transport
-from freeride.schedule.model import Op
 
 LAG = 2
 
@@ -27,25 +28,24 @@ class Coordinator:
         self._rendezvous, self._transport, self._publish = rendezvous, transport, publish
         self._parent: int | None = None
         self._next: int | None = None
-        self._offsets: dict[int, ClockOffset] = {}  # by child
+        self._children: list[int] = []
         self._executor = DaemonExecutor("freeride-links", self._fail)
-        # By iteration, then by the rank that heads a subtree. Only the executor's thread uses it.
-        self._gathered: dict[int, dict[int, tuple[Spans, list[Report]]]] = defaultdict(dict)
+        # Only the executor's thread uses these three. Two are by iteration, then by the rank that heads a subtree.
+        self._gathered: dict[int, dict[int, tuple[Timings, list[Report]]]] = defaultdict(dict)
+        self._pings: dict[int, dict[int, Ping]] = defaultdict(dict)
+        self._next_clock = ClockOffset()
         self._policy = Policy()
         self._adaptations_decided = self._adaptations_begun = 0
-        self._news = threading.Condition()
-        self._verdicts: dict[int, Plan | None] = dict.fromkeys(range(LAG))
+        self._decided = threading.Condition()
+        self._decisions: dict[int, Plan | None] = dict.fromkeys(range(LAG))
         self._newest: Plan | None = None
         self._running: Plan | None = None
         self.ended = False
         self.failure: str | None = None
-        transport.on("call", lambda parent, sent_ms, _: transport.post(parent, "echo", (sent_ms, now_ms())))
-        transport.on(
-            "echo",
-            lambda child, body, _: self._executor.submit(self._note_echo, child, Echo(body[0], body[1], now_ms())),
-        )
-        transport.on("reports", lambda child, body, _: self._executor.submit(self._gather, child, *body))
-        transport.on("verdict", lambda _parent, body, _: self._announce(*body))
+        transport.on("ping", lambda parent, body, _: transport.post(parent, "pong", (*body, op_clock.now_ms())))
+        transport.on("pong", lambda child, body, _: self._executor.submit(self._pong, child, *body, op_clock.now_ms()))
+        transport.on("reports", lambda child, body, _: self._executor.submit(self._gather_from_child, child, body))
+        transport.on("decision", lambda _parent, body, _: self._announce(*body))
         transport.on("leave", lambda _child, failure, _: self.ask_to_end(failure))
         transport.on("end", lambda _parent, failure, _: self._end(failure))
 
@@ -55,41 +55,41 @@ class Coordinator:
         children = list(pipeline[stage + 1 : stage + 2])
         self._next = children[0] if children else None
         if rank == 0:
-            children += [other for other, card in self._rendezvous.cards().items() if card.stage == 0 and other]
+            children += [other for other, member in self._rendezvous.members().items() if member.stage == 0 and other]
         else:
             self._parent = pipeline[stage - 1] if stage else 0
-        self._offsets = {child: ClockOffset() for child in children}
-        cards = self._rendezvous.cards(children if self._parent is None else [*children, self._parent])
-        self._transport.open({peer: card.address for peer, card in cards.items()})
+        self._children = children
+        members = self._rendezvous.members(children if self._parent is None else [*children, self._parent])
+        self._transport.open({peer: member.address for peer, member in members.items()})
 
     def close(self) -> None:
         self._executor.shutdown()
 
-    def wait_for_verdict(self, iteration: int, timeout_s: float) -> bool:
-        with self._news:
-            return self._news.wait_for(lambda: iteration in self._verdicts or self.ended, timeout_s)
+    def wait_for_decision(self, iteration: int, timeout_s: float) -> bool:
+        with self._decided:
+            return self._decided.wait_for(lambda: iteration in self._decisions or self.ended, timeout_s)
 
-    def require_parent(self) -> None:
-        if self._parent is not None:
-            self._transport.require_peer(self._parent)
+    def has_lost_parent(self) -> bool:
+        return self._parent is not None and self._transport.has_ended(self._parent) and not self.ended
 
-    def take_verdict(self, iteration: int) -> Plan | None:
-        with self._news:
-            plan = self._verdicts.pop(iteration, None)
-        self._adaptations_begun += plan is not None and self._running is None
+    def take_decision(self, iteration: int) -> Plan | None:
+        with self._decided:
+            plan = self._decisions.pop(iteration, None)
+        if plan and not self._running:
+            self._adaptations_begun += 1
         self._running = plan
-        self._executor.submit(self._call_children)
+        self._executor.submit(self._ping_children, iteration)
         return plan
 
     def is_over(self, iteration: int) -> bool:
         """Whether this iteration and all later ones are stock."""
-        with self._news:
-            return self.ended and iteration not in self._verdicts
+        with self._decided:
+            return self.ended and iteration not in self._decisions
 
-    def report(self, iteration: int, measure: Callable[[], tuple[Spans, Report]]) -> None:
+    def report(self, iteration: int, measure: Callable[[], tuple[Timings, Report]]) -> None:
         def measure_and_gather() -> None:
-            spans, report = measure()
-            self._gather(self._rendezvous.rank, iteration, spans, [report])
+            timings, report = measure()
+            self._gather(self._rendezvous.rank, iteration, timings, [report])
 
         self._executor.submit(measure_and_gather)
 
@@ -115,39 +115,47 @@ class Coordinator:
         self.ask_to_end(f"on rank {self._rendezvous.rank}, the link monitor failed with {error!r}")
 
     def _tell_children(self, kind: str, body: Any) -> None:
-        for child in self._offsets:
+        for child in self._children:
             self._transport.post(child, kind, body)
 
-    def _call_children(self) -> None:
-        for child in self._offsets:
-            self._transport.post(child, "call", now_ms())
+    def _ping_children(self, iteration: int) -> None:
+        """At an iteration's start, while no tensor is under way."""
+        for child in self._children:
+            self._transport.post(child, "ping", (iteration, op_clock.now_ms()))
 
-    def _note_echo(self, child: int, echo: Echo) -> None:
-        self._offsets[child].add(echo)
+    def _pong(self, child: int, iteration: int, *times_ms: float) -> None:
+        self._pings[iteration][child] = ping = Ping(*times_ms)
+        if child == self._next:
+            self._next_clock.add(ping)
         self._pass_on()
 
-    def _gather(self, head: int, iteration: int, spans: Spans, reports: Sequence[Sequence[Any]]) -> None:
-        self._gathered[iteration][head] = spans, [Report(*report) for report in reports]
+    def _gather_from_child(self, child: int, body: Any) -> None:
+        self._gather(child, *msgspec.convert(body, tuple[int, Timings, list[Report]]))
+
+    def _gather(self, head: int, iteration: int, timings: Timings, reports: list[Report]) -> None:
+        self._gathered[iteration][head] = timings, reports
         self._pass_on()
 
     def _pass_on(self) -> None:
-        # The echo also proves that verdicts can get through, before any but the stock one is given.
-        while self._gathered and all(offset.is_known for offset in self._offsets.values()):
+        rank = self._rendezvous.rank
+        while self._gathered:
             iteration = min(self._gathered)
-            if len(self._gathered[iteration]) <= len(self._offsets):
+            # The pings also prove that decisions can get through, before any but the stock one is given.
+            has_all_pings = len(self._pings[iteration]) == len(self._children)
+            if not has_all_pings or len(self._gathered[iteration]) <= len(self._children):
                 return
-            subtrees = self._gathered.pop(iteration)
-            spans, (own,) = subtrees.pop(self._rendezvous.rank)
+            subtrees, pings = self._gathered.pop(iteration), self._pings.pop(iteration)
+            timings, (own,) = subtrees.pop(rank)
             if self._next is not None:
-                delay_ms = monitor.link_delay_ms(spans, subtrees[self._next][0], self._offsets[self._next].ms)
-                own = own._replace(link_delay_ms=delay_ms, link_ranks=(self._rendezvous.rank, self._next))
+                measured = monitor.directions(timings, subtrees[self._next][0], self._next_clock.ms, pings[self._next])
+                own = own._replace(link=Link(rank, self._next, *measured))
             reports = [own, *(report for _, subtree in subtrees.values() for report in subtree)]
             if self._parent is None:
-                self._decide(iteration + LAG, Picture.of(reports))
+                self._decide(iteration + LAG, Observation.of(reports))
             else:
-                self._transport.post(self._parent, "reports", (iteration, spans, reports))
+                self._transport.post(self._parent, "reports", (iteration, timings, reports))
 
-    def _decide(self, iteration: int, seen: Picture) -> None:
+    def _decide(self, iteration: int, seen: Observation) -> None:
         before, plan = self._policy.plan, self._policy.observe(seen)
         if plan and not before:
             if self._rendezvous.settle(f"adaptation/{self._adaptations_decided}", "agreed") != "agreed":
@@ -155,21 +163,20 @@ class Coordinator:
             self._adaptations_decided += 1
         self._announce(iteration, plan is not None, None if plan is before else plan, status.describe(seen, plan))
 
-    def _announce(self, iteration: int, adapted: bool, new_plan: Sequence[Any] | None, told: dict[str, Any]) -> None:
-        with self._news:
+    def _announce(self, iteration: int, adapted: bool, new_plan: Sequence[Any] | None, facts: dict[str, Any]) -> None:
+        with self._decided:
             if self.ended:
                 return
-            self._tell_children("verdict", (iteration, adapted, new_plan, told))
+            self._tell_children("decision", (iteration, adapted, new_plan, facts))
             if new_plan:
-                plan = Plan(*new_plan)
-                self._newest = plan._replace(schedule=[[Op(*op) for op in ops] for ops in plan.schedule])
-            self._verdicts[iteration] = self._newest if adapted else None
-            self._news.notify_all()
-            self._publish(told)
+                self._newest = msgspec.convert(new_plan, Plan)
+            self._decisions[iteration] = self._newest if adapted else None
+            self._decided.notify_all()
+            self._publish(facts)
 
     def _end(self, failure: str | None) -> None:
-        with self._news:
+        with self._decided:
             if not self.ended:
                 self.ended, self.failure = True, failure
                 self._tell_children("end", failure)
-                self._news.notify_all()
+                self._decided.notify_all()

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import deepspeed
+import torch
 from deepspeed.runtime.pipe import p2p
 from deepspeed.runtime.pipe import schedule as instructions
 
 from freeride.adapt.adaptation import Adaptation, Place
 from freeride.adapt.policy import Plan
+from freeride.adapt.transfers import OwnTransport, PlannedTransfers
 from freeride.errors import FreeRideError
 from freeride.hooks.patches import Patches
-from freeride.schedule.model import peak_in_flight
+from freeride.schedule.model import Op, peak_in_flight
 
 VERSION = "0.20."
 
@@ -25,14 +27,42 @@ def place_of(engine: Any) -> Place:
     if engine.dynamic_shape:
         raise FreeRideError("with dynamic_shape, a micro-batch's memory is not known in advance")
     pipeline = [engine.grid.stage_to_global(stage) for stage in range(engine.num_stages)]
-    return Place(pipeline, engine.device, "DeepSpeed", "never")
+    return Place(pipeline, torch.distributed.group.WORLD, engine.device, "DeepSpeed", "never")
+
+
+def _own_transport(engine: Any) -> OwnTransport:
+    def buffers_for(op: Op) -> list[torch.Tensor]:
+        """Like the engine's own, which an earlier iteration has sized, and which all micro-batches share."""
+        shared = engine.pipe_recv_buf if op.kind == "F" else engine.grad_layer
+        if isinstance(shared, torch.Tensor):
+            return [torch.empty_like(shared)]
+        buffers = [torch.empty_like(tensor) for tensor in shared]
+        if op.kind == "F" and engine.is_pipe_partitioned:  # the first then describes the partition
+            buffers[0] = torch.empty_like(buffers[0], dtype=torch.long)
+        return buffers
+
+    def post(call: Any, tensors: list[torch.Tensor], peer: int) -> list[Any]:
+        return [call(tensor, peer) for tensor in tensors]
+
+    send, receive = deepspeed.comm.isend, deepspeed.comm.irecv
+    return OwnTransport(buffers_for, functools.partial(post, send), functools.partial(post, receive))
 
 
 class _PlannedSchedule:
-    def __init__(self, engine: Any, plan: Plan) -> None:
-        self._ops = plan.schedule[engine.stage_id]
+    """The engine runs each op's instructions between two steps of this iterator, with send() and recv() as its own."""
+
+    def __init__(self, engine: Any, plan: Plan, transfers: PlannedTransfers) -> None:
+        self._ops, self._transfers = plan.schedule[engine.stage_id], transfers
         self._buffers: int = peak_in_flight(plan.schedule)[engine.stage_id]
         self._is_first, self._is_last = engine.is_first_stage(), engine.is_last_stage()
+        self._inputs: list[torch.Tensor] = []
+        self._results: list[torch.Tensor] = []
+
+    def send(self, tensor: torch.Tensor, _stage: int) -> None:
+        self._results.append(tensor)
+
+    def recv(self, tensor: torch.Tensor, _stage: int) -> None:
+        tensor.data.copy_(self._inputs.pop(0))
 
     def num_pipe_buffers(self) -> int:
         return self._buffers
@@ -54,13 +84,16 @@ class _PlannedSchedule:
             ],
         }
         for kind, index in self._ops:
+            self._inputs = self._transfers.before()
             yield [instruction(index % self._buffers) for instruction, applies in steps[kind] if applies]
+            self._transfers.after(self._results)
+            self._results.clear()
         yield [instructions.ReduceTiedGrads(), instructions.ReduceGrads(), instructions.OptimizerStep()]
 
 
 def install(engine: Any, adaptation: Adaptation) -> None:
     execute, reset_shape = engine._exec_schedule, engine.reset_activation_shape
-    patches, pipeline, transfers = adaptation.patches, adaptation.place.pipeline, adaptation.transfers
+    patches = adaptation.patches
     reshaped = False
 
     @functools.wraps(reset_shape)
@@ -70,15 +103,14 @@ def install(engine: Any, adaptation: Adaptation) -> None:
         reset_shape()
 
     def execute_plan(plan: Plan) -> None:
-        delegation = Patches()
-        delegation.set(p2p, "send", lambda tensor, stage: transfers.send(tensor, pipeline[stage]))
-        delegation.set(
-            p2p, "recv", lambda tensor, stage: transfers.receive(tensor, pipeline[stage], f"plan {plan.number}")
-        )
+        planned = _PlannedSchedule(engine, plan, adaptation.transfers(plan, _own_transport(engine)))
+        rerouting = Patches()
+        rerouting.set(p2p, "send", planned.send)
+        rerouting.set(p2p, "recv", planned.recv)
         try:
-            execute(_PlannedSchedule(engine, plan))
+            execute(planned)
         finally:
-            delegation.undo()
+            rerouting.undo()
 
     @functools.wraps(execute)
     def exec_schedule(pipe_schedule: Any) -> None:
@@ -88,7 +120,10 @@ def install(engine: Any, adaptation: Adaptation) -> None:
             return
         was_reshaped, reshaped = reshaped, False
         with adaptation.iteration(pipe_schedule.micro_batches, reshaped=was_reshaped) as plan:
-            execute(pipe_schedule) if plan is None else execute_plan(plan)
+            if plan is None:
+                execute(pipe_schedule)
+            else:
+                execute_plan(plan)
 
     known = engine._INSTRUCTION_MAP
     timed = {

@@ -40,12 +40,15 @@ class GpuGauge:
 
     def limit_bytes(self) -> int:
         held_bytes = self._read("reserved_bytes", "current")  # first, so that growth meanwhile is not counted twice
+        # Under the guard this counts side tasks' memory as free, and an allocation that needs it waits for them to go.
         free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
         allowed_bytes = total_bytes * torch.cuda.get_per_process_memory_fraction(self._device)
         return int(min(allowed_bytes, held_bytes + free_bytes) - HEADROOM_SHARE * allowed_bytes)
 
 
 class _MallocCounts(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
     _fields_ = tuple(
         (name, ctypes.c_size_t)
         for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
@@ -73,7 +76,7 @@ class HostGauge:
         return int(self._process.memory_info().rss + (available_bytes - HEADROOM_SHARE * total_bytes) / self._sharers)
 
 
-class Room:
+class MemoryBudget:
     def __init__(self, gauge: Gauge) -> None:
         self._gauge = gauge
         self._before_forward_bytes = gauge.allocated_bytes()  # a gauge that cannot be read fails here, not in an op

@@ -1,8 +1,9 @@
-"""Finds a link's delay from when the stages at its two ends computed, each by its own clock."""
+"""Measures each direction of a link from when the stages at its two ends computed, each by its own clock."""
 
 import bisect
+import itertools
+import math
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,48 +11,125 @@ from typing import NamedTuple
 LEAST_SLOW_MS = 2.0
 SLOW_SHARE_OF_FORWARD = 0.25
 SLOW_STAGE_RATIO = 1.5
-ECHOES_KEPT = 8
-ECHO_LIFE_MS = 10_000  # clocks drift apart by up to 0.1 ms a second
+CLOCK_DRIFT = 1e-4  # two clocks part by up to 0.1 ms a second
 
 Spans = dict[str, list[tuple[float, float]]]
 """For each of F, B and W: every micro-batch's start and end in one iteration, in ms."""
 
 
-class Echo(NamedTuple):
+class Timings(NamedTuple):
+    """One rank's iteration, by its own clock."""
+
+    start_ms: float
+    spans: Spans
+    # For F and B, if their inputs came over a delegated link.
+    arrivals_ms: dict[str, list[float]]
+    message_bytes: dict[str, int]
+
+
+class Direction(NamedTuple):
+    """A message occupies it for `transfer_ms`, and arrives `delay_ms` later."""
+
+    delay_ms: float = 0.0
+    transfer_ms: float = 0.0
+    message_bytes: int = 0  # 0 if not known
+
+    @property
+    def latency_ms(self) -> float:
+        return self.delay_ms + self.transfer_ms
+
+
+class Link(NamedTuple):
+    upstream: int  # ranks
+    downstream: int
+    forward: Direction
+    backward: Direction
+
+    @property
+    def latency_ms(self) -> float:
+        return max(self.forward.latency_ms, self.backward.latency_ms)
+
+
+class Ping(NamedTuple):
     sent_ms: float
     answered_ms: float  # by the other rank's clock
     back_ms: float
 
 
 class ClockOffset:
-    """How far another rank's clock is ahead, by the quickest of the latest round trips."""
+    """How far another rank's clock is ahead.
+
+    A ping tells that to within half of its round trip, and less well as it ages. So a ping from before a link turned
+    slow still shows which direction did. A delay that was always there counts half for each, which plans the same.
+    """
 
     def __init__(self) -> None:
-        self._echoes: deque[Echo] = deque(maxlen=ECHOES_KEPT)
+        self._best = Ping(0.0, 0.0, math.inf)
 
-    def add(self, echo: Echo) -> None:
-        self._echoes.append(echo)
+    def add(self, ping: Ping) -> None:
+        def error_ms(each: Ping) -> float:
+            return (each.back_ms - each.sent_ms) / 2 + CLOCK_DRIFT * (ping.sent_ms - each.sent_ms)
 
-    @property
-    def is_known(self) -> bool:
-        return bool(self._echoes)
+        self._best = min(ping, self._best, key=error_ms)
 
     @property
     def ms(self) -> float:
-        fresh = (echo for echo in self._echoes if echo.back_ms > self._echoes[-1].back_ms - ECHO_LIFE_MS)
-        best = min(fresh, key=lambda echo: echo.back_ms - echo.sent_ms)
-        return best.answered_ms - (best.sent_ms + best.back_ms) / 2
+        return self._best.answered_ms - (self._best.sent_ms + self._best.back_ms) / 2
 
 
-def link_delay_ms(upstream: Spans, downstream: Spans, downstream_ahead_ms: float) -> float:
-    """The least time from an op's end to the start of the op that needs its result, in either direction.
+def directions(upstream: Timings, downstream: Timings, ahead_ms: float, ping: Ping) -> tuple[Direction, Direction]:
+    """Forward and backward. The downstream clock is `ahead_ms` ahead, and `ping` crossed the idle link."""
+    forward, backward = _Crossings("F", upstream, downstream), _Crossings("B", downstream, upstream)
+    # Nothing arrives before it is sent, whatever the pings say.
+    ahead_ms = max(min(ahead_ms, forward.least_gap_ms()), -backward.least_gap_ms())
+    forward.correct_clock(ahead_ms)
+    backward.correct_clock(-ahead_ms)
+    # A direction for which nobody waits cannot be timed. It is taken to be like the other, as far as its gaps allow.
+    waited_ms = max(forward.waited_ms(), backward.waited_ms())
+    answered_ms = ping.answered_ms - ahead_ms
+    return forward.fit(answered_ms - ping.sent_ms, waited_ms), backward.fit(ping.back_ms - answered_ms, waited_ms)
 
-    Each such gap is the delay plus the time for which the message lay waiting. A slow stage makes messages wait on
-    their way to it, but its neighbour is then ready for those that come from it.
-    """
-    forward_ms = min(start - end for (_, end), (start, _) in zip(upstream["F"], downstream["F"], strict=True))
-    backward_ms = min(start - end for (_, end), (start, _) in zip(downstream["B"], upstream["B"], strict=True))
-    return max(0.0, min(forward_ms - downstream_ahead_ms, backward_ms + downstream_ahead_ms))
+
+class _Crossings:
+    """One direction's messages. On the trainer's own transport, an arrival shows only as the start of the next op."""
+
+    def __init__(self, kind: str, sender: Timings, receiver: Timings) -> None:
+        self._kind, self._receiver = kind, receiver
+        self._sent_ms = [end for _, end in sender.spans[kind]]
+        self._starts_ms = [start for start, _ in receiver.spans[kind]]
+        self._arrivals_ms = receiver.arrivals_ms.get(kind) or self._starts_ms
+
+    def correct_clock(self, receiver_ahead_ms: float) -> None:
+        self._sent_ms = [sent + receiver_ahead_ms for sent in self._sent_ms]
+
+    def least_gap_ms(self) -> float:
+        """Each gap is the latency, plus the time for which the message queued or lay waiting."""
+        return min(arrived - sent for sent, arrived in zip(self._sent_ms, self._arrivals_ms, strict=True))
+
+    def waited_ms(self) -> float:
+        """How much of the least gap the receiver spent idle. Messages that lie waiting for a slow stage cost none."""
+        ends_ms = sorted([self._receiver.start_ms, *(end for ops in self._receiver.spans.values() for _, end in ops)])
+        idle_ms = [start - ends_ms[bisect.bisect_right(ends_ms, start) - 1] for start in self._starts_ms]
+        return min(self.least_gap_ms(), max(idle_ms[0], statistics.median(idle_ms)))
+
+    def fit(self, ping_ms: float, waited_ms: float) -> Direction:
+        """A ping is too small to need bandwidth, so what a tensor takes beyond it is transfer time."""
+        latency_ms = max(0.0, self.least_gap_ms())
+        delay_ms = min(max(0.0, ping_ms), latency_ms)
+        if self._kind in self._receiver.arrivals_ms:
+            return Direction(delay_ms, self._typical_transfer_ms(delay_ms), self._receiver.message_bytes[self._kind])
+        latency_ms = max(0.0, min(latency_ms, waited_ms))
+        # The ping may have taken another route. But no transfer is longer than the time between two arrivals.
+        spacings_ms = (later - earlier for earlier, later in itertools.pairwise(self._starts_ms))
+        transfer_ms = min([max(0.0, latency_ms - delay_ms), *spacings_ms])
+        return Direction(latency_ms - transfer_ms, transfer_ms)
+
+    def _typical_transfer_ms(self, delay_ms: float) -> float:
+        transfers_ms, previous_ms = [], -math.inf
+        for sent_ms, arrived_ms in zip(self._sent_ms, self._arrivals_ms, strict=True):
+            transfers_ms.append(arrived_ms - max(sent_ms + delay_ms, previous_ms))
+            previous_ms = arrived_ms
+        return max(0.0, statistics.median(transfers_ms))
 
 
 def typical_ms(spans: Spans, kind: str) -> float:
@@ -63,9 +141,8 @@ def most_in_flight(spans: Spans) -> int:
     return max(begun - bisect.bisect_right(ends_ms, start) for begun, (start, _) in enumerate(spans["F"], 1))
 
 
-def slow_links(delays_ms: Sequence[float], forward_ms: Sequence[float]) -> list[int]:
-    limit_ms = max(LEAST_SLOW_MS, SLOW_SHARE_OF_FORWARD * statistics.median(forward_ms))
-    return [link for link, delay_ms in enumerate(delays_ms) if delay_ms > limit_ms]
+def slow_above_ms(forward_ms: Sequence[float]) -> float:
+    return max(LEAST_SLOW_MS, SLOW_SHARE_OF_FORWARD * statistics.median(forward_ms))
 
 
 def slow_stages(work_ms: Sequence[float]) -> list[int]:

@@ -22,6 +22,7 @@ class OpClock:
         self._on_gpu = device.type == "cuda"
         self._starts: dict[str, list[Any]] = {kind: [] for kind in "FBW"}
         self._ends: dict[str, list[Any]] = {kind: [] for kind in "FBW"}
+        self._first: Any = self._mark()
         self._last: Any = None
 
     def ended(self, kind: str) -> int:
@@ -40,13 +41,16 @@ class OpClock:
     def stop(self) -> None:
         self._last = self._mark(blocking=True)
 
-    def spans(self, idle_stream: Any) -> Spans:
-        """By the host's clock. On a GPU this waits for the iteration's end, so call it from another thread."""
+    def read(self, idle_stream: Any) -> tuple[float, Spans]:
+        """The iteration's start and its ops, by the host's clock.
+
+        On a GPU this waits for the iteration's end, so call it from another thread.
+        """
         if not self._on_gpu:
-            return {kind: list(zip(self._starts[kind], self._ends[kind], strict=True)) for kind in "FBW"}
+            return self._first, {kind: list(zip(self._starts[kind], self._ends[kind], strict=True)) for kind in "FBW"}
         self._last.synchronize()
         last_ms = min(self._latest_time_of_last_ms(idle_stream) for _ in range(ANCHOR_TRIES))
-        return {
+        return last_ms - self._first.elapsed_time(self._last), {
             kind: [
                 (last_ms - start.elapsed_time(self._last), last_ms - end.elapsed_time(self._last))
                 for start, end in zip(self._starts[kind], self._ends[kind], strict=True)
@@ -55,6 +59,7 @@ class OpClock:
         }
 
     def _latest_time_of_last_ms(self, idle_stream: Any) -> float:
+        """Ties the GPU's clock to the host's, through an event that an idle stream reaches at once."""
         event = torch.cuda.Event(enable_timing=True)
         event.record(idle_stream)
         event.synchronize()

@@ -13,11 +13,11 @@ from freeride.adapt.transport import Address
 from freeride.errors import FreeRideError
 
 POLL_S = 0.01
-_EVERYONE = "everyone"
+_AGREED = "agreed"
 _rendezvous_count = itertools.count()
 
 
-class Card(NamedTuple):
+class Member(NamedTuple):
     address: Address
     stage: int
     layout: str  # the same on all ranks of a job that can adapt
@@ -35,26 +35,26 @@ class Rendezvous:
         """Spares the others their wait."""
         self.settle("outcome", f"on rank {self.rank}, {reason}")
 
-    def attend(self, card: Card, patience_s: float) -> None:
+    def join(self, member: Member, patience_s: float) -> None:
         """Raises on all ranks or on none.
 
         Ranks come at the end of an iteration. Nobody can end a later one meanwhile, so those who meet count alike.
         """
-        self._store.set(f"card/{self.rank}", json.dumps(card))
+        self._store.set(f"member/{self.rank}", json.dumps(member))
         if self._store.add("present", 1) == self._ranks:
-            layouts = sorted({card.layout for card in self.cards().values()})
-            self.settle("outcome", _EVERYONE if len(layouts) == 1 else f"the ranks differ: {'; '.join(layouts)}")
+            layouts = sorted({member.layout for member in self.members().values()})
+            self.settle("outcome", _AGREED if len(layouts) == 1 else f"the ranks differ: {'; '.join(layouts)}")
         deadline_s = time.monotonic() + patience_s
         while not self._store.check(["outcome"]) and time.monotonic() < deadline_s:
             time.sleep(POLL_S)
         outcome = self.settle("outcome", "not every rank called attach(..., adapt=True) before the same iteration")
-        if outcome != _EVERYONE:
+        if outcome != _AGREED:
             raise FreeRideError(outcome)
 
-    def cards(self, ranks: list[int] | None = None) -> dict[int, Card]:
+    def members(self, ranks: list[int] | None = None) -> dict[int, Member]:
         ranks = list(range(self._ranks)) if ranks is None else ranks
-        found = map(json.loads, self._store.multi_get([f"card/{rank}" for rank in ranks]))
-        return {rank: Card(Address(*address), *rest) for rank, (address, *rest) in zip(ranks, found, strict=True)}
+        found = map(json.loads, self._store.multi_get([f"member/{rank}" for rank in ranks]))
+        return {rank: Member(Address(*address), *rest) for rank, (address, *rest) in zip(ranks, found, strict=True)}
 
     def settle(self, question: str, answer: str) -> str:
         """The first answer that any rank gave."""

@@ -1,19 +1,27 @@
 """Starts adapting an engine or a schedule, or tells all ranks why not."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from typing import Any
 
 import torch.distributed
 
+from freeride.adapt import megatron_calls
 from freeride.adapt.adaptation import Adaptation, reason_for, warn
 from freeride.adapt.rendezvous import Rendezvous
+from freeride.adapt.status import StatusPublisher
 from freeride.errors import FreeRideError
+from freeride.hooks import setting, signals
+from freeride.hooks.adapters import megatron
+from freeride.hooks.patches import Patches
 
+# A framework's module, the class of its engines, and the runner, which is imported only when it is needed.
 RUNNERS = (
     ("deepspeed.runtime.pipe.engine", "PipelineEngine", "deepspeed_runner"),
     ("torch.distributed.pipelining.schedules", "_PipelineSchedule", "torch_runner"),
+    (megatron_calls.__name__, "Pipeline", "megatron_runner"),
 )
 
 _ATTRIBUTE = "_freeride_adaptation"  # on the engine, so that nothing here keeps its memory alive
@@ -21,6 +29,17 @@ _ATTRIBUTE = "_freeride_adaptation"  # on the engine, so that nothing here keeps
 
 def adaptation_of(engine: object) -> Adaptation | None:
     return getattr(engine, "__dict__", {}).get(_ATTRIBUTE)
+
+
+def adapt_until_undone(patches: Patches, engine: object) -> None:
+    """With no engine, it adapts whatever Megatron-Core comes to train."""
+    if engine is None and megatron.MODULE in sys.modules:
+        try:
+            megatron_calls.watch(patches, functools.partial(adapt_until_undone, patches))
+        except Exception as error:
+            _refuse(error, None)
+    elif adaptation := start(engine):
+        patches.on_undo(adaptation.stop)
 
 
 def start(engine: Any) -> Adaptation | None:
@@ -40,20 +59,30 @@ def start(engine: Any) -> Adaptation | None:
         adaptation = Adaptation(place, rendezvous, earlier if earlier and not earlier.finished else None)
         runner.install(engine, adaptation)
     except Exception as error:
-        if adaptation is not None:
+        if adaptation is None:
+            _refuse(error, rendezvous)
+        else:
             adaptation.stop(reason_for(error))
-            return None
-        warn(reason_for(error))
-        if rendezvous is not None:
-            with contextlib.suppress(RuntimeError):
-                rendezvous.refuse(reason_for(error))
         return None
     vars(engine)[_ATTRIBUTE] = adaptation
     return adaptation
+
+
+def _refuse(error: Exception, rendezvous: Rendezvous | None) -> None:
+    reason = reason_for(error)
+    warn(reason)
+    with signals.ignoring(Exception):
+        StatusPublisher(setting.default_device()).withdraw(reason)
+    if rendezvous is not None:
+        with contextlib.suppress(RuntimeError):  # the store may have gone, and then so has the job
+            rendezvous.refuse(reason)
 
 
 def _runner_for(engine: object) -> Any:
     for module, base, runner in RUNNERS:
         if isinstance(engine, getattr(sys.modules.get(module), base, ())):
             return importlib.import_module(f"freeride.adapt.{runner}")
-    raise FreeRideError(f"adapt=True takes a DeepSpeed PipelineEngine or a torch schedule, not {type(engine).__name__}")
+    raise FreeRideError(
+        "adapt=True takes a DeepSpeed PipelineEngine, a torch schedule, or nothing once Megatron-Core is imported, "
+        f"not {type(engine).__name__}"
+    )

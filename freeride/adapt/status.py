@@ -3,30 +3,61 @@
 import time
 from typing import Any
 
-from freeride.adapt.policy import Picture, Plan
+from freeride.adapt.monitor import LEAST_SLOW_MS, Direction, Link
+from freeride.adapt.observation import Observation
+from freeride.adapt.policy import Plan
 from freeride.hooks import status
 from freeride.schedule.model import peak_in_flight
 
 PUBLISH_EVERY_S = 1.0
+MOST_LINKS_NAMED = 8
 
 
-def describe(seen: Picture, plan: Plan | None) -> dict[str, Any]:
+def describe(seen: Observation, plan: Plan | None) -> dict[str, Any]:
     slow_links, slow_stages = seen.slow_links, seen.slow_stages
-    links: list[dict[str, Any]] = [
-        {"stages": [link, link + 1], "ranks": list(ranks), "delay_ms": round(delay_ms, 1), "slow": link in slow_links}
-        for link, (delay_ms, ranks) in enumerate(zip(seen.delays_ms, seen.link_ranks, strict=True))
-    ]
-    remarks = [
-        "slow link, rank {} to {}: {:.0f} ms".format(*link["ranks"], link["delay_ms"]) for link in links if link["slow"]
-    ]
-    remarks += [f"slow stage {stage}" for stage in slow_stages] + ["schedule adapted"] * (plan is not None)
+    links, remarks = [], []
+    for stage, replicas in enumerate(seen.replica_links):
+        link = max(replicas, key=lambda replica: replica.latency_ms)
+        links.append(
+            {
+                "stages": [stage, stage + 1],
+                "ranks": [link.upstream, link.downstream],
+                "delay_ms": round(link.latency_ms, 1),
+                "slow": link in slow_links,
+                "delegated": plan is not None and link.upstream in plan.delegated,
+            }
+        )
+        if link in slow_links:
+            remarks.append(f"slow link, {_name(link)}: {_speed(link.forward)}, and back {_speed(link.backward)}")
+    remarks += [f"slow stage {stage}" for stage in slow_stages]
+    if plan:
+        remarks += ["schedule adapted", _delegation(seen.links, plan)]
     schedule = {
         "adapted": plan is not None,
-        "in_flight": plan and peak_in_flight(plan.schedule),
-        "predicted_ms": plan and round(plan.predicted_ms, 1),
+        "in_flight": peak_in_flight(plan.schedule) if plan else None,
+        "predicted_ms": round(plan.predicted_ms, 1) if plan else None,
         "slow_stages": slow_stages,
     }
     return {"links": links, "schedule": schedule, "remark": "; ".join(remarks) or None}
+
+
+def _name(link: Link) -> str:
+    return f"rank {link.upstream} to {link.downstream}"
+
+
+def _speed(direction: Direction) -> str:
+    text = f"{direction.latency_ms:.0f} ms"
+    if direction.message_bytes and direction.transfer_ms > max(LEAST_SLOW_MS, direction.delay_ms):
+        text += f" ({8 * direction.message_bytes / direction.transfer_ms / 1000:,.0f} Mbit/s)"
+    return text
+
+
+def _delegation(links: list[Link], plan: Plan) -> str:
+    names = [_name(link) for link in links if link.upstream in plan.delegated]
+    if len(names) == len(links):
+        return "every link is delegated"
+    named = " and ".join(names) if len(names) <= MOST_LINKS_NAMED else f"{len(names)} links"
+    return f"{named} delegated, the other links on the trainer's own transport"
 
 
 class StatusPublisher:
@@ -35,12 +66,13 @@ class StatusPublisher:
         self._published_s = 0.0
         self.facts: dict[str, Any] = {"links": None, "schedule": None, "remark": None}
 
-    def post(self, facts: dict[str, Any]) -> None:
-        is_news, self.facts = facts["remark"] != self.facts["remark"], facts
+    def publish(self, facts: dict[str, Any]) -> None:
+        is_news = facts["remark"] != self.facts["remark"]
+        self.facts = facts
         if is_news or time.monotonic() > self._published_s + PUBLISH_EVERY_S:
             self._published_s = time.monotonic()
             status.publish(self._device, **facts)
 
     def withdraw(self, failure: str | None) -> None:
         self._published_s = 0.0
-        self.post({"links": None, "schedule": None, "remark": failure and f"not adapting: {failure}"})
+        self.publish({"links": None, "schedule": None, "remark": f"not adapting: {failure}" if failure else None})

@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_map_only
 from freeride.adapt.adaptation import Adaptation, Place
 from freeride.adapt.policy import Plan
 from freeride.adapt.split_backward import SplitBackward
+from freeride.adapt.transfers import OwnTransport
 from freeride.errors import FreeRideError
 from freeride.hooks.patches import Patches
+from freeride.schedule.model import Op
 
 VERSIONS = ("2.11", "2.12", "2.13")
 DATA_PARALLEL_WRAPPERS = {"DistributedDataParallel", "DDP", "FSDPModule", "FullyShardedDataParallel"}
@@ -48,11 +50,11 @@ def place_of(schedule: Any) -> Place:
     pipeline = [torch.distributed.get_global_rank(group, index) for index in range(stage.num_stages)]
     device = torch.empty(0, device=stage.device).device
     if type(schedule) is pipelining.ScheduleInterleavedZeroBubble:
-        return Place(pipeline, device, name, "always")
+        return Place(pipeline, group, device, name, "always")
     # Data-parallel wrappers act on the end of a whole backward, and nobody waits for the first stage's B.
     kinds = {kind.__name__ for module in stage.submod.modules() for kind in type(module).__mro__}
     stays_whole = kinds & DATA_PARALLEL_WRAPPERS or stage.dw_builder or stage.is_first
-    return Place(pipeline, device, name, "never" if stays_whole else "optional")
+    return Place(pipeline, group, device, name, "never" if stays_whole else "optional")
 
 
 def _method(stage: Any, name: str) -> Any:
@@ -83,6 +85,23 @@ def install(schedule: Any, adaptation: Adaptation) -> None:
     patches.set(stage, "backward_weight_one_chunk", timed("W", _method(stage, "backward_weight_one_chunk")))
 
 
+def _tensors(operations: list[Any]) -> list[torch.Tensor]:
+    return [operation.tensor for operation in operations]
+
+
+def _own_transport(stage: Any) -> OwnTransport:
+    def buffers_for(op: Op) -> list[torch.Tensor]:
+        get_operations = stage.get_fwd_recv_ops if op.kind == "F" else stage.get_bwd_recv_ops
+        return _tensors(get_operations(op.micro_batch))
+
+    def post(call: Any, tensors: list[torch.Tensor], peer: int) -> list[Any]:
+        operations = [torch.distributed.P2POp(call, tensor, peer, stage.group) for tensor in tensors]
+        return pipelining.schedules._batch_p2p(operations)
+
+    send, receive = torch.distributed.isend, torch.distributed.irecv
+    return OwnTransport(buffers_for, functools.partial(post, send), functools.partial(post, receive))
+
+
 def _run(
     schedule: Any,
     adaptation: Adaptation,
@@ -102,38 +121,33 @@ def _run(
     accepted = inspect.signature(initialize).parameters
     initialize(arg_mbs[0], kwarg_mbs[0], **{name: value for name, value in offered.items() if name in accepted})
 
-    def transfer(operations: list[Any]) -> None:
-        for operation in operations:
-            if operation.op.__name__ == "isend":
-                adaptation.transfers.send(operation.tensor, operation.peer)
-            else:
-                adaptation.transfers.receive(operation.tensor, operation.peer, f"plan {plan.number}")
-
+    transfers = adaptation.transfers(plan, _own_transport(stage))
     splits = plan.splits[stage.stage_index]
-    splits_anew = splits and adaptation.place.splitting == "optional"
-    with _exact_split(stage) if splits_anew else contextlib.nullcontext():
+    uses_our_split = splits and adaptation.place.splitting == "optional"
+    with _exact_split(stage) if uses_our_split else contextlib.nullcontext():
         for kind, index in plan.schedule[stage.stage_index]:
             is_last = index == count - 1
+            transfers.before()
             if kind == "F":
-                transfer(stage.get_fwd_recv_ops(index))
                 output = stage.forward_one_chunk(index, arg_mbs[index], kwarg_mbs[index], return_outputs)
-                transfer(stage.get_fwd_send_ops(index))
+                transfers.after(_tensors(stage.get_fwd_send_ops(index)))
                 schedule._maybe_compute_loss(stage, output, target_mbs, index, **loss_options)
                 del output
             elif kind == "B":
-                transfer(stage.get_bwd_recv_ops(index))
                 stage.backward_one_chunk(
                     index,
                     loss=schedule._maybe_get_loss(stage, index),
                     full_backward=not splits,
                     last_backward=is_last and not splits,
                 )
-                transfer(stage.get_bwd_send_ops(index))
-                if splits_anew and stage.is_last:  # what the user gets back must not keep the retained graph alive
+                transfers.after(_tensors(stage.get_bwd_send_ops(index)))
+                if uses_our_split and stage.is_last:  # what the user gets back must not keep the retained graph alive
                     for kept in filter(None, (schedule._internal_losses, stage.output_chunks)):
                         kept[index] = tree_map_only(torch.Tensor, torch.Tensor.detach, kept[index])
-            elif splits:
-                stage.backward_weight_one_chunk(index, last_backward=is_last)
+            else:
+                if splits:
+                    stage.backward_weight_one_chunk(index, last_backward=is_last)
+                transfers.after()
     schedule._update_losses(stage, losses)
     stage.perform_reduce_grad(count if schedule.scale_grads else 1)
 

@@ -1,24 +1,40 @@
-"""The link monitor and the policy, against simulated pipelines; and the transport."""
+"""The link monitor and the policy, against simulated pipelines."""
 
-import queue
+import dataclasses
 
 import pytest
-import zmq
 
-from freeride.adapt import monitor, policy, transport
-from freeride.adapt.memory import Room
-from freeride.adapt.policy import Picture, Policy, Report
-from freeride.errors import FreeRideError
+from freeride.adapt import monitor, policy, status
+from freeride.adapt.memory import MemoryBudget
+from freeride.adapt.monitor import Direction, Link, Ping, Timings
+from freeride.adapt.observation import Observation, Report
+from freeride.adapt.policy import Policy
 from freeride.schedule.model import Job, peak_in_flight
-from freeride.schedule.schedules import one_f_one_b, zero_bubble
+from freeride.schedule.planner import plan as best_plan
+from freeride.schedule.schedules import gpipe, one_f_one_b, zero_bubble
 from freeride.schedule.simulator import simulate
-from tests.helpers import eventually
+
+pytestmark = pytest.mark.lane("untimed")
 
 HEALTHY, SLOW = (0, 0, 0), (0, 0, 60)
+CLOCK_STEP_MS = 1000  # each stage's clock is so far ahead of the one before
 
 
-def job_with(delays_ms, op_ms=(10,) * 4):
-    return Job(12, op_ms, op_ms, op_ms, delays_ms)
+def job_with(delays_ms, op_ms=(10,) * 4, **links):
+    return Job(12, op_ms, op_ms, op_ms, delays_ms, **links)
+
+
+def timings_of(job, schedule):
+    spans = [{kind: [] for kind in "FBW"} for _ in range(4)]
+    for op in sorted(simulate(job, schedule).ops, key=lambda op: op.micro_batch):
+        ahead_ms = CLOCK_STEP_MS * op.stage
+        spans[op.stage][op.kind].append((op.start_ms + ahead_ms, op.end_ms + ahead_ms))
+    return [Timings(CLOCK_STEP_MS * stage, own, {}, {}) for stage, own in enumerate(spans)]
+
+
+def measure(timings, link, ping_ms=(0, 0), clock_error_ms=0):
+    ping = Ping(0, CLOCK_STEP_MS + ping_ms[0], sum(ping_ms))
+    return monitor.directions(*timings[link : link + 2], CLOCK_STEP_MS + clock_error_ms, ping)
 
 
 @pytest.mark.parametrize("order", [one_f_one_b, zero_bubble])
@@ -26,36 +42,94 @@ def job_with(delays_ms, op_ms=(10,) * 4):
 @pytest.mark.parametrize("slow_stage", [None, 0, 1, 3])
 def test_the_monitor_finds_each_delay_whichever_stage_is_slow(order, delays_ms, slow_stage):
     job = job_with(delays_ms, tuple(40 if stage == slow_stage else 10 for stage in range(4)))
-    spans = [{kind: [] for kind in "FBW"} for _ in range(4)]
-    for op in sorted(simulate(job, order(job)).ops, key=lambda op: op.micro_batch):
-        spans[op.stage][op.kind].append((op.start_ms + 1000 * op.stage, op.end_ms + 1000 * op.stage))
-    assert tuple(monitor.link_delay_ms(*spans[link : link + 2], 1000) for link in range(3)) == delays_ms
-    work_ms = [sum(monitor.typical_ms(own, kind) for kind in "FBW") for own in spans]
+    timings = timings_of(job, order(job))
+    for link, delay_ms in enumerate(delays_ms):
+        assert measure(timings, link, (delay_ms, delay_ms)) == (Direction(delay_ms), Direction(delay_ms))
+    work_ms = [sum(monitor.typical_ms(own.spans, kind) for kind in "FBW") for own in timings]
     assert monitor.slow_stages(work_ms) == ([] if slow_stage is None else [slow_stage])
-    assert list(map(monitor.most_in_flight, spans)) == peak_in_flight(order(job))
+    assert [monitor.most_in_flight(own.spans) for own in timings] == peak_in_flight(order(job))
 
 
-def test_a_clock_offset_comes_from_the_quickest_fresh_echo():
+@pytest.mark.parametrize("order", [one_f_one_b, gpipe])
+@pytest.mark.parametrize("link", range(3))
+@pytest.mark.parametrize(
+    "expected",
+    [
+        (Direction(), Direction(0, 28)),
+        (Direction(0, 28), Direction()),
+        (Direction(), Direction(40)),
+        (Direction(15, 21), Direction(5, 25)),
+    ],
+)
+def test_the_monitor_tells_the_directions_apart_and_bandwidth_from_delay(order, link, expected):
+    def on_the_link(value):
+        return tuple(value if each == link else 0 for each in range(3))
+
+    forward, backward = expected
+    job = job_with(
+        on_the_link(forward.delay_ms),
+        link_transfer_ms=on_the_link(forward.transfer_ms),
+        return_delay_ms=on_the_link(backward.delay_ms),
+        return_transfer_ms=on_the_link(backward.transfer_ms),
+    )
+    timings = timings_of(job, order(job))
+    assert measure(timings, link, (forward.delay_ms, backward.delay_ms)) == expected
+    assert {measure(timings, other) for other in range(3) if other != link} == {(Direction(), Direction())}
+
+
+def test_a_delegated_link_is_measured_by_its_arrivals_even_when_the_plan_hides_it():
+    job = job_with((0, 0, 7), link_transfer_ms=(0, 0, 21))
+    timings = timings_of(job, best_plan(job))
+    arrivals_ms, free_ms = [], 0
+    for _, end_ms in timings[2].spans["F"]:
+        free_ms = max(free_ms, end_ms) + 21
+        arrivals_ms.append(free_ms + 7 + CLOCK_STEP_MS)
+    timings[3] = timings[3]._replace(arrivals_ms={"F": arrivals_ms}, message_bytes={"F": 1000})
+    assert measure(timings, 2, (7, 7))[0] == Direction(7, 21, 1000)
+
+
+@pytest.mark.parametrize("clock_error_ms", [-8, 8])
+def test_a_wrong_clock_offset_makes_no_healthy_link_slow(clock_error_ms):
+    job = job_with(HEALTHY)
+    assert measure(timings_of(job, one_f_one_b(job)), 2, clock_error_ms=clock_error_ms) == (Direction(), Direction())
+
+
+def test_a_stage_that_begins_late_is_no_slow_link():
+    job = job_with(HEALTHY, (10, 10, 10, 40))
+    timings = timings_of(dataclasses.replace(job, link_delay_ms=(0, 0, 50), return_delay_ms=HEALTHY), gpipe(job))
+    timings[3] = timings[3]._replace(start_ms=timings[3].spans["F"][0][0])
+    assert measure(timings, 2) == (Direction(), Direction())
+
+
+def test_a_clock_offset_comes_from_the_quickest_fresh_ping():
     offset = monitor.ClockOffset()
-    for echo in ((0, 900, 0), (20_000, 20_501, 20_002), (21_000, 21_560, 21_061)):
-        offset.add(monitor.Echo(*echo))
+    for ping in ((0, 900, 0), (20_000, 20_501, 20_002), (21_000, 21_560, 21_061)):
+        offset.add(Ping(*ping))
     assert offset.ms == 500
 
 
+def observation(plan, job, time_ms, caps):
+    op_ms = (10, 10, 10) if plan and any(plan.splits) else (10, 20, 0)
+    links = [Link(link, link + 1, Direction(ms), Direction(ms)) for link, ms in enumerate(job.link_delay_ms)]
+    return Observation.of(
+        [
+            Report(stage, plan.number if plan else 0, 1, 12, *op_ms, time_ms, *caps, link)
+            for stage, link in enumerate([*links, None])
+        ]
+    )
+
+
 def run(trace, *, delegated=None, adapted_penalty=1, caps=lambda _: (12, 12)):
-    """Each iteration's plan and time. `delegated` replaces the delays while adapted."""
+    """Each iteration's plan and time. `delegated` replaces the delays of the delegated links."""
     deciding, plans, times_ms = Policy(), [None, None], []
     for number, delays_ms in enumerate(trace):
         plan = plans[number]
-        job = job_with(delegated if plan and delegated else delays_ms)
+        if plan and delegated:
+            delays_ms = tuple((delegated if link in plan.delegated else delays_ms)[link] for link in range(3))
+        job = job_with(delays_ms)
         time_ms = simulate(job, plan.schedule if plan else one_f_one_b(job)).iteration_ms
         times_ms.append(time_ms * (adapted_penalty if plan else 1))
-        op_ms = (10, 10, 10) if plan and any(plan.splits) else (10, 20, 0)
-        reports = [
-            Report(stage, plan.number if plan else 0, 1, 12, *op_ms, times_ms[-1], *caps(number), delay_ms)
-            for stage, delay_ms in enumerate((*job.link_delay_ms, 0))
-        ]
-        plans.append(deciding.observe(Picture.of(reports)))
+        plans.append(deciding.observe(observation(plan, job, times_ms[-1], caps(number))))
     return plans[:-2], times_ms
 
 
@@ -83,8 +157,40 @@ def test_a_delay_that_comes_and_goes_causes_one_switch():
 
 def test_a_delay_that_moves_gets_a_new_plan():
     plans, times_ms = run([(0, 0, 10)] * 6 + [(80, 0, 0)] * 8, caps=lambda _: (12, 0))
-    assert switches(plans) == [2, 8]
+    assert switches(plans) == [2, 8, 11]
+    assert [plans[number].delegated for number in switches(plans)] == [[2], [0, 2], [0]]
     assert times_ms[-1] < times_ms[7]
+
+
+@pytest.mark.parametrize(("delays_ms", "expected"), [((5, 0, 60), [2]), ((20, 0, 60), [0, 2]), ((40, 0, 400), [0, 2])])
+def test_a_link_that_is_a_little_slow_beside_a_much_slower_one_is_not_delegated(delays_ms, expected):
+    assert run([delays_ms] * 3)[0][2].delegated == expected
+
+
+def test_a_link_that_was_slow_once_returns_although_the_way_through_the_host_is_slow():
+    plans, _ = run([(20, 0, 60)] + [SLOW] * 8, delegated=(10, 10, 70))
+    assert [plans[number].delegated for number in switches(plans)] == [[0, 2], [2]]
+
+
+def test_links_that_turn_a_little_slow_do_not_keep_the_job_adapted_after_the_slow_one_has_recovered():
+    plans, _ = run([SLOW] * 4 + [(4, 4, 4)] * 5)
+    assert plans[7].delegated == [2]
+    assert plans[8] is None
+
+
+def test_status_says_which_direction_is_slow_and_which_links_are_delegated():
+    plan = run([SLOW] * 3)[0][2]
+    seen = observation(plan, job_with(HEALTHY), 450, (12, 12))
+    narrow = Link(2, 3, Direction(0.4, 0.5, 10**6), Direction(1, 25, 10**6))
+    facts = status.describe(dataclasses.replace(seen, replica_links=(*seen.replica_links[:2], [narrow])), plan)
+    assert facts["remark"] == (
+        "slow link, rank 2 to 3: 1 ms, and back 26 ms (320 Mbit/s); schedule adapted; "
+        "rank 2 to 3 delegated, the other links on the trainer's own transport"
+    )
+    assert facts["links"][1:] == [
+        {"stages": [1, 2], "ranks": [1, 2], "delay_ms": 0, "slow": False, "delegated": False},
+        {"stages": [2, 3], "ranks": [2, 3], "delay_ms": 26, "slow": True, "delegated": True},
+    ]
 
 
 def test_a_plan_that_turns_out_slower_is_dropped_until_the_recheck():
@@ -117,46 +223,18 @@ class Gauge:
         return self.limit
 
 
-def test_room_counts_from_the_stock_peak_and_risks_nothing_unmeasured():
-    room = Room(gauge := Gauge())
-    assert room.caps(stock_splits=False) == (1, 0)
-    room.forward_begins()
+def test_the_memory_budget_counts_from_the_stock_peak_and_risks_nothing_unmeasured():
+    budget = MemoryBudget(gauge := Gauge())
+    assert budget.caps(stock_splits=False) == (1, 0)
+    budget.forward_begins()
     gauge.allocated = 100
-    room.forward_ends()
-    room.note_iteration(4)
-    assert room.caps(stock_splits=False) == (12, 6)
-    assert room.caps(stock_splits=True) == (0, 8)
+    budget.forward_ends()
+    budget.note_iteration(4)
+    assert budget.caps(stock_splits=False) == (12, 6)
+    assert budget.caps(stock_splits=True) == (0, 8)
     gauge.peak = 1800
     for stock_in_flight in (None, 4):
-        room.note_iteration(stock_in_flight)
-        assert room.caps(stock_splits=False) == (12, 6)
+        budget.note_iteration(stock_in_flight)
+        assert budget.caps(stock_splits=False) == (12, 6)
     gauge.limit = 900
-    assert room.caps(stock_splits=False) == (4, 0)
-
-
-def test_a_transport_keeps_order_ignores_strangers_and_notices_a_peer_leaving(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    first, second, arrived = transport.Transport(0), transport.Transport(1), queue.SimpleQueue()
-    second.on("data", lambda sender, body, payload: arrived.put((sender, body, payload.bytes)))
-    first.open({1: second.address})
-    second.open({0: first.address})
-    with zmq.Context() as context, context.socket(zmq.PUSH) as stranger:
-        stranger.connect(second.address.endpoint)
-        stranger.send_multipart([b"not the secret", b"junk"])
-    for number in range(50):
-        first.post(1, "data", number, bytes([number]) * 100_000)
-    monkeypatch.setattr(transport, "GONE_AFTER_S", 0)
-    second.require_peer(0)
-    first.close()
-    assert [arrived.get(timeout=30) for _ in range(50)] == [
-        (0, number, bytes([number]) * 100_000) for number in range(50)
-    ]
-
-    def is_noticed():
-        try:
-            second.require_peer(0)
-        except FreeRideError:
-            return True
-
-    eventually(is_noticed)
-    second.close()
+    assert budget.caps(stock_splits=False) == (4, 0)

@@ -1,12 +1,17 @@
-"""Four real ranks, under stock torch pipelining and DeepSpeed, over links that turn slow."""
+"""Four real ranks, under stock torch pipelining, DeepSpeed and Megatron-Core, over links that turn slow."""
 
 import json
 import operator
+import re
+from pathlib import Path
 
 import pytest
 
 from bench.link_cases.ranks import Ranks
+from freeride.bus import trainer_status
+from freeride.hooks import startup
 from freeride.system import devices
+from freeride.system.paths import make_private
 from tests.helpers import CORE, PROGRAMS, cli, eventually
 
 HEALTHY, SLOW = [0, 0, 0], [0, 0, 30]
@@ -77,6 +82,27 @@ def slow_links(iteration):
     return [link["ranks"] for link in iteration["facts"]["links"] or [] if link["delay_ms"] > 15 and link["slow"]]
 
 
+def delegates(*expected):
+    def holds(iteration):
+        links = is_adapted(iteration) and iteration["facts"]["links"]
+        return [link["ranks"] for link in links or [] if link["delegated"]] == list(expected)
+
+    return holds
+
+
+def ranks_with_own_sends(training, delays_ms):
+    """In an iteration whose plan delegates the last link alone: to whom each rank sent on the trainer's transport."""
+    for _ in range(MOST_ITERATIONS):
+        training.train_until(delays_ms, delegates([2, 3]))
+        training.order("count_own_sends")
+        if training.train(delays_ms)["delegated"] == [2]:
+            return training.order("counted_own_sends")
+    pytest.fail("the last link was never the only delegated one")
+
+
+ONLY_HEALTHY_LINKS = [{"1": 6}, {"0": 6, "2": 6}, {"1": 6}, {}]
+
+
 def test_an_injected_delay_is_a_latency_in_both_directions_that_messages_share(ranks):
     first, second = ranks.order("exchange", delay_ms=200, count=20)[:2]
     for sender, receiver in ((first, second), (second, first)):
@@ -90,6 +116,7 @@ def test_an_injected_delay_is_a_latency_in_both_directions_that_messages_share(r
         "1f1b",
         "zero-bubble",
         "deepspeed",
+        "megatron",
         *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gpipe", "interleaved")),
     ],
 )
@@ -98,6 +125,7 @@ def test_all_ranks_switch_together_and_back_and_no_bit_changes(ranks, kind):
     ranks.order("attach")
     training.train(HEALTHY)
     training.train_until(SLOW, lambda iteration: is_adapted(iteration) and slow_links(iteration) == [[2, 3]])
+    assert ranks_with_own_sends(training, SLOW) == ONLY_HEALTHY_LINKS
     training.do("evaluate")
     training.train(SLOW)
     training.train_until(HEALTHY, is_stock)
@@ -106,22 +134,55 @@ def test_all_ranks_switch_together_and_back_and_no_bit_changes(ranks, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "replicas"), [("1f1b", "ddp"), pytest.param("1f1b", "fsdp", marks=pytest.mark.slow), ("deepspeed", "own")]
+    ("kind", "replicas"),
+    [
+        ("1f1b", "ddp"),
+        pytest.param("1f1b", "fsdp", marks=pytest.mark.slow),
+        ("deepspeed", "own"),
+        ("megatron", "own"),
+        ("megatron", "tensor"),
+    ],
 )
 def test_a_slow_link_in_one_replica_switches_all_of_them(ranks, kind, replicas):
     training = Training(ranks, kind=kind, replicas=replicas)
     ranks.order("attach")
     training.train_until([[0], [30]], lambda iteration: is_adapted(iteration) and slow_links(iteration) == [[1, 3]])
+    training.train_until([[0], [30]], lambda iteration: iteration["delegated"] == [1])
     training.require_same_as_stock()
 
 
-def test_a_new_shape_is_measured_under_the_stock_schedule_first(ranks):
-    training = Training(ranks, kind="deepspeed", replicas="own")
+@pytest.mark.parametrize("kind", ["deepspeed", "megatron"])
+def test_a_new_shape_is_measured_under_the_stock_schedule_first(ranks, kind):
+    training = Training(ranks, kind=kind, replicas="own")
     ranks.order("attach")
     training.train_until([[30], [30]], is_adapted)
     training.do("reshape")
     assert is_stock(training.train([[30], [30]]))
     training.train_until([[30], [30]], is_adapted)
+    training.require_same_as_stock()
+
+
+def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connections(ranks):
+    one_way = [0, 0, [0, 60]]
+    training = Training(ranks, kind="1f1b")
+    ranks.order("attach")
+    for _ in range(3):
+        training.train(HEALTHY)
+
+    def is_told_apart(iteration):
+        found = re.search(r"rank 2 to 3: (\d+) ms[^;]*, and back (\d+) ms", iteration["facts"]["remark"] or "")
+        return delegates([2, 3])(iteration) and found and int(found[1]) < 20 and int(found[2]) > 45
+
+    remark = training.train_until(one_way, is_told_apart)["facts"]["remark"]
+    assert "rank 2 to 3 delegated, the other links on the trainer's own transport" in remark
+
+    ranks.order("break_connections")
+    training.train_until(one_way, lambda _: min(ranks.order("count_breaks")) >= 3)
+    ranks.order("lose_patience")
+    ranks.order("on", ranks=[2], order="stall_transport", seconds=1)
+    training.train_until(one_way, is_adapted)
+    assert ranks.order("warnings") == [[]] * 4
+    assert ranks.order("timeout_s", seconds=77) == [77] * 4
     training.require_same_as_stock()
 
 
@@ -177,8 +238,9 @@ def test_one_rank_that_drops_out_takes_all_back_to_the_stock_schedule(ranks, ord
     training.require_same_as_stock()
 
 
-def test_it_can_be_attached_again_before_it_has_wound_down_and_keeps_no_model_alive(ranks):
-    training = Training(ranks, kind="1f1b")
+@pytest.mark.parametrize("kind", ["1f1b", "megatron"])
+def test_it_can_be_attached_again_before_it_has_wound_down_and_keeps_no_model_alive(ranks, kind):
+    training = Training(ranks, kind=kind)
     ranks.order("attach")
     training.train_until(SLOW, is_adapted)
     ranks.order("detach")
@@ -199,6 +261,35 @@ def test_a_rank_that_cannot_adapt_tells_the_others_why(ranks):
     training.require_same_as_stock()
 
 
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"}, "with variable_seq_lengths"),
+        ({"chunks": 2, "microbatch_group_size_per_vp_stage": 6}, "only Megatron-Core's 1F1B"),
+    ],
+)
+def test_what_megatron_cannot_adapt_trains_as_before_and_status_says_why(ranks, paths, options, reason):
+    make_private(paths.live)
+    training = Training(ranks, kind="megatron", **options)
+    ranks.order("attach")
+    training.train(HEALTHY)
+    for (warning,) in ranks.order("warnings"):
+        assert reason in warning
+    eventually(lambda: f"not adapting: {reason}" in (trainer_status.read(paths, CORE)["remark"] or ""))
+    ranks.order("detach")
+    assert ranks.order("leftovers") == [[]] * 4
+    training.require_same_as_stock()
+
+
+@pytest.mark.slow
+def test_launch_adapts_each_framework_with_no_call_in_the_script():
+    launch = {"PYTHONPATH": str(Path(startup.__file__).parent), "FREERIDE_ADAPT": "1"}
+    with Ranks([None] * 2, PROGRAMS / "link_rank.py", launch=launch) as launched:
+        for kind in ("1f1b", "deepspeed", "megatron"):
+            Training(launched, kind=kind, op_ms=[2, 2]).train_until([30], delegates([0, 1]))
+            assert launched.order("warnings") == [[]] * 2
+
+
 def test_ranks_that_disagree_about_adapting_all_train_unadapted(ranks):
     training = Training(ranks, kind="1f1b")
     ranks.order("lose_patience")
@@ -213,13 +304,18 @@ def test_ranks_that_disagree_about_adapting_all_train_unadapted(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["1f1b", "zero-bubble", "deepspeed"])
-def test_transfers_move_from_nccl_to_the_host_and_back_and_no_bit_changes(gpu_ranks, kind):
-    training = Training(gpu_ranks, kind=kind)
+@pytest.mark.parametrize("kind", ["1f1b", "zero-bubble", "deepspeed", "megatron"])
+def test_only_the_slow_link_moves_from_nccl_to_the_host_and_back_and_no_bit_changes(gpu_ranks, kind):
+    """Ranks take turns on the GPU, so ops are long enough for that not to pass for a slow link.
+
+    Messages of 16 MiB do not fit NCCL's buffers, so that a send truly waits for its receive.
+    """
+    slow = [0, 0, 500]
+    training = Training(gpu_ranks, kind=kind, op_ms=[200] * 4, shape=[8192, 8, 64])
     gpu_ranks.order("attach")
-    training.train_until(SLOW, lambda iteration: is_adapted(iteration) and [2, 3] in slow_links(iteration))
+    assert ranks_with_own_sends(training, slow) == ONLY_HEALTHY_LINKS
     training.do("evaluate")
-    training.train(SLOW)
+    training.train(slow)
     gpu_ranks.order("detach")
     training.train_until(HEALTHY, lambda _: gpu_ranks.order("leftovers") == [[]] * 4)
     training.train(HEALTHY)

@@ -1,18 +1,27 @@
 """The slow-link benchmark's rank, with awkward models and ways to go wrong."""
 
+import contextlib
+import datetime
+import functools
 import gc
 import logging
+import os
+import random
+import socket
+import threading
 import time
 import weakref
 
+import psutil
 import torch
 import torch.distributed
-from link_cases.rank import Rank, serve
+from link_cases.rank import Rank
 from link_cases.ranks import WIDTH
+from link_cases.serving import serve
 from link_cases.trainers import DeepSpeedTrainer, SleepingStage, TorchTrainer
 from torch import nn
 
-from freeride.adapt import adaptation, coordinator, memory, op_clock
+from freeride.adapt import adaptation, megatron_calls, memory, op_clock
 from freeride.hooks.patches import Patches
 
 MICRO_BATCHES = 6
@@ -40,7 +49,7 @@ class TestedRank(Rank, logging.Handler):
         Rank.__init__(self)
         logging.Handler.__init__(self)
         logging.getLogger("freeride").addHandler(self)
-        self.warned, self.meddling = [], Patches()
+        self.warned, self.meddling, self._real_send = [], Patches(), self.links._send
         if torch.distributed.get_backend() == "nccl":
             self._keep_nccl()
 
@@ -59,15 +68,24 @@ class TestedRank(Rank, logging.Handler):
     def warnings(self):
         return self.warned
 
-    def build(self, kind, replicas=None, op_ms=(2, 2, 2, 2), ballast_bytes=0):
-        """With `replicas`, "ddp", "fsdp" or "own", there are two pipelines of two stages."""
+    def build(self, kind, replicas=None, op_ms=(2, 2, 2, 2), ballast_bytes=0, shape=SHAPE, **megatron):
+        """With `replicas`, "ddp", "fsdp", "tensor" or "own", there are two pipelines of two stages."""
         self.meddling.undo()
+        if self.trainer and self.adaptation:  # with no further iteration, it would never wind down
+            self.adaptation._finish(None)
+        self.drop()
         torch.manual_seed(0)
         modules = [AwkwardStage(ms, ballast_bytes).to(self.device) for ms in op_ms[: 2 if replicas else 4]]
         if kind == "zero-bubble":  # torch's own split cannot take a view
             modules = [nn.Sequential(module, nn.Tanh()) for module in modules]
         if kind == "deepspeed":
-            trainer = DeepSpeedTrainer(modules, MICRO_BATCHES, SHAPE[0])
+            trainer = DeepSpeedTrainer(modules, MICRO_BATCHES, shape[0])
+        elif kind == "megatron":
+            modules *= megatron.get("chunks", 1)
+            if replicas == "tensor":  # its two ranks must differ, or their sum would hide a mix-up
+                modules[0].last.bias.data += self.rank
+                megatron["tensor_ranks"] = 2
+            trainer = self.megatron_trainer(modules, **megatron)
         elif replicas:
             from torch.distributed.fsdp import fully_shard
 
@@ -80,7 +98,7 @@ class TestedRank(Rank, logging.Handler):
             trainer = TorchTrainer(kind, module, MICRO_BATCHES, self.device, mesh.get_group("stage"))
         else:
             trainer = TorchTrainer(kind, modules[self.rank], MICRO_BATCHES, self.device)
-        self.use(trainer, MICRO_BATCHES, SHAPE)
+        self.use(trainer, MICRO_BATCHES, shape)
         self.warned.clear()
 
     def on(self, ranks, order, **arguments):
@@ -93,19 +111,28 @@ class TestedRank(Rank, logging.Handler):
         return self.trainer.evaluate(self.batches)
 
     def reshape(self):
-        self.trainer.engine.reset_activation_shape()
+        if self.trainer.engine is not None:
+            self.trainer.engine.reset_activation_shape()
         self.batches = [tuple(part.repeat(1, 2, 1) for part in batch) for batch in self.batches]
 
     def leftovers(self):
         """What is still wrapped."""
+        if self.trainer.engine is None:
+            from megatron.core.pipeline_parallel import schedules
+
+            return [name for name in megatron_calls.SCHEDULES if getattr(schedules, name).__code__.co_name != name]
         holders = [self.trainer.engine, getattr(self.trainer, "_stage", self)]
         names = ("_step_microbatches", "forward_one_chunk", "_exec_schedule", "reset_activation_shape")
         return [name for holder in holders for name in names if name in vars(holder)]
 
     def drop_trainer(self):
         """Whether the module is freed, with no detach."""
-        module = weakref.ref(self.trainer.module)
-        self.trainer = self.hooks = self.adaptation = None
+        module = weakref.ref(next(self.trainer.module.children()))
+        if self.trainer.engine is not None:
+            self.hooks = None
+        else:  # Megatron's hooks are the process's
+            self.meddling.on_undo(functools.partial(self.adaptation._finish, None))
+        self.trainer = None
         for _ in range(20):  # a report may still be under way
             gc.collect()
             if module() is None:
@@ -117,8 +144,7 @@ class TestedRank(Rank, logging.Handler):
         def now_ms():
             return time.monotonic() * 1000 + (-1) ** self.rank * self.rank * 3_600_000
 
-        for module in (op_clock, coordinator):
-            self.meddling.set(module, "now_ms", now_ms)
+        self.meddling.set(op_clock, "now_ms", now_ms)
 
     def lose_patience(self):
         self.meddling.set(adaptation, "PATIENCE_S", 0.3)
@@ -127,7 +153,56 @@ class TestedRank(Rank, logging.Handler):
         self.meddling.set(torch, "__version__", "3.0.0")
 
     def break_monitor(self):
-        self.meddling.set(op_clock.OpClock, "spans", lambda *_: 1 / 0)
+        self.meddling.set(op_clock.OpClock, "read", lambda *_: 1 / 0)
+
+    def count_own_sends(self):
+        """From now on, by peer."""
+        self.own_sends, send = {}, self._real_send
+
+        def counted(group, tensors, peer, tag):
+            rank = torch.distributed.get_global_rank(group, peer)
+            self.own_sends[rank] = self.own_sends.get(rank, 0) + 1
+            return send(group, tensors, peer, tag)
+
+        self.meddling.set(self.links, "_send", counted)
+
+    def counted_own_sends(self):
+        return self.own_sends
+
+    def break_connections(self):
+        """Again and again, this rank shuts down the connections that its own transport has accepted."""
+        port = int(self.adaptation._transport.address.endpoints[0].rpartition(":")[2])
+        is_over, draw, self.breaks = threading.Event(), random.Random(self.rank), 0
+
+        def run():
+            while not is_over.wait(draw.uniform(0.1, 0.4)):
+                for connection in psutil.Process().net_connections("tcp4"):
+                    if connection.laddr.port == port and connection.raddr:
+                        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as copy:
+                            if copy.getsockname()[1] == port:
+                                copy.shutdown(socket.SHUT_RDWR)
+                                self.breaks += 1
+
+        threading.Thread(target=run, daemon=True).start()
+        self.meddling.on_undo(is_over.set)
+
+    def count_breaks(self):
+        return self.breaks
+
+    def stall_transport(self, seconds):
+        """Nothing that this rank posts goes out for so long."""
+        for line in self.links._lines.values():
+            line.submit(time.sleep, seconds)
+
+    def timeout_s(self, seconds):
+        """What the adaptation takes for the job's time-out, while that is so many seconds."""
+        place = self.adaptation.place
+        usual_s = place.timeout_s
+        torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), place.group)
+        try:
+            return place.timeout_s
+        finally:
+            torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=usual_s), place.group)
 
     def leave_memory(self, spare_bytes):
         """Beyond the peak so far."""

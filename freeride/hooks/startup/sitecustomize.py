@@ -40,7 +40,7 @@ class _ImportWatch:
         if self._has_failed:
             return
         try:
-            importlib.import_module("freeride.hooks.automatic").hook(name)
+            importlib.import_module("freeride.attaching").attach_on_import(name)
         except Exception as error:
             if signals := sys.modules.get("freeride.hooks.signals"):
                 signals.pass_on_if_the_trainers(error)
