@@ -151,7 +151,7 @@ def parse(line: str, number: int) -> Request:
     digest = hashlib.blake2b(f"{number} {line}".encode(errors="surrogatepass"), digest_size=12).hexdigest()
     request = Request(f"batch_req_{digest}", line_number=number, digest=digest)
     try:
-        fields = records.json_object(line)
+        fields = records.json_object(line, float)  # a NaN is refused later, so that its error line has its id
         if isinstance(fields.get("custom_id"), str):
             request.custom_id = fields["custom_id"]
         envelope = msgspec.convert(fields, _Envelope)
@@ -176,7 +176,7 @@ def _body(envelope: _Envelope) -> Body:
     if isinstance(given.get("messages"), list):
         given["messages"] = list(map(_without_nulls, given["messages"]))
     try:
-        return msgspec.convert(given, kind, str_keys=True)
+        return msgspec.convert(given, kind, strict=False, str_keys=True)  # data frames write 20 as 20.0 or "20"
     except msgspec.ValidationError as error:
         message = str(error).replace("`$.", "`body.")
         if unknown := re.match(r"Object contains unknown field (.*)", message, re.DOTALL):

@@ -69,10 +69,10 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not allowed")
 
 
-def json_object(line: str) -> dict[str, Any]:
+def json_object(line: str, parse_constant: Callable[[str], Any] = _refuse_constant) -> dict[str, Any]:
     """Raises a ValueError that names the cause."""
     try:
-        fields = json.loads(line, parse_constant=_refuse_constant)
+        fields = json.loads(line, parse_constant=parse_constant)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"not JSON ({getattr(error, 'msg', error)})") from error
     if not isinstance(fields, dict):
