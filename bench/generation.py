@@ -7,7 +7,6 @@ includes loading the model and capturing graphs. Sizes on a CPU are small, and o
 Example: python bench/generation.py --beside-a-trainer
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -150,11 +149,10 @@ def beside_a_trainer(directory: Path, pairs: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__)
     parser.add_argument("--requests", type=int, choices=range(1, 10**6), metavar="N", default=REQUESTS)
     parser.add_argument("--beside-a-trainer", action="store_true", help="also measure slowdown and harvest")
     parser.add_argument("--pairs", type=int, choices=range(2, 1000), metavar="N", default=10, help="pairs of blocks")
-    parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_args()
     with private_directory() as directory:
         _in_a_process(save_model, directory / "model")

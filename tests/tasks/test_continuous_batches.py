@@ -180,5 +180,5 @@ def test_cuda_graphs_behind_the_gate_write_what_they_write_alone():
     with running_agent([device]), trainer(device):
         (status,) = client.wait(task_id := client.submit(*task, "--out=out.jsonl"))
     assert (status["state"], status["gated"]) == ("done", True), client.logs(task_id)
-    assert "continuous batches" in client.logs(task_id)
+    assert "CUDA graphs" in client.logs(task_id)
     assert read_lines() == read_lines("alone.jsonl")

@@ -69,7 +69,12 @@ class Generator:
         obstacle = _obstacle_in(self.network) or self._try_continuous(rows, most_tokens, needs_flash=needs_flash)
         if obstacle and continuous:
             raise FreeRideError(f"cannot batch continuously, since {obstacle}: leave out --continuous")
-        print(f"static batches, since {obstacle}" if obstacle else "continuous batches")
+        if self._continuous is None:
+            print(f"static batches, since {obstacle}")
+        elif self._continuous.has_flash_attention:
+            print("continuous batches, with flash attention and CUDA graphs")
+        else:
+            print("continuous batches of few rows, since there is no flash attention")
 
     def _try_continuous(self, rows: int, tokens: int, *, needs_flash: bool) -> str | None:
         """Returns what is in the way. The trial is for the parts of transformers that differ between releases."""
