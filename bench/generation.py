@@ -7,10 +7,8 @@ includes loading the model and capturing graphs. Sizes on a CPU are small, and o
 Example: python bench/generation.py --beside-a-trainer
 """
 
-import contextlib
 import json
 import os
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -101,18 +99,18 @@ def contend(name: str, directory: Path) -> tuple[float, list[list[str]]]:
     torch.zeros(1, device=BACKEND)
     _ = transformers.LlamaForCausalLM, transformers.AutoTokenizer, transformers.AutoModelForCausalLM  # imports them
     start_s = time.perf_counter()
-    with contextlib.redirect_stdout(sys.stderr):
-        if name == "transformers":
-            texts = _by_generate_batch(directory)
-        else:
-            way = "--continuous" if name == "continuous" else "--no-continuous"
-            run_task("generate", [*_arguments(directory, "prompts.jsonl"), way], BACKEND, Pacer(lambda *_: None))
-            texts = _column(directory / "out.jsonl", "text")
+    if name == "transformers":
+        texts = _by_generate_batch(directory)
+    else:
+        way = "--continuous" if name == "continuous" else "--no-continuous"
+        run_task("generate", [*_arguments(directory, "prompts.jsonl"), way], BACKEND, Pacer(lambda *_: None))
+        texts = _column(directory / "out.jsonl", "text")
     return time.perf_counter() - start_s, [text.split() for text in texts]
 
 
 def _in_a_process(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    """What it prints goes to stderr, since stdout is for the report."""
+    with ProcessPoolExecutor(1, get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(function, *arguments).result()
 
 
