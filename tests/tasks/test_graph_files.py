@@ -102,6 +102,12 @@ def test_a_symmetric_matrix_has_both_directions_and_its_lone_vertices():
     assert len(read_graph(Path("graph")).vertices) == 4
 
 
+def test_a_long_id_may_first_come_in_a_later_block(monkeypatch):
+    monkeypatch.setattr(pairs, "BLOCK_CHARACTERS", 64)
+    edges = [*CLEAN * 20, (str(2**31), "1"), *CLEAN * 20]
+    assert edges_of("".join(f"{source} {target}\n" for source, target in edges)) == edges
+
+
 def test_blocks_join_up(monkeypatch):
     monkeypatch.setattr(pairs, "BLOCK_CHARACTERS", 64)
     edges = np.random.default_rng(0).integers(10**15, size=(300, 2)).astype(str).tolist()

@@ -41,7 +41,8 @@ class Coder:
 
     def __init__(self) -> None:
         self.names = pa.array([], dictionary.TEXT)
-        self._coded: list[NDArray[Any]] = [np.empty((0, 2), np.int32)]
+        self._codes = bytearray()  # it grows in place, where joining blocks at the end would take twice the memory
+        self._code_type: type = np.int32
         self._batch: dictionary.Encoder | None = None  # the ids that wait for their codes
 
     def add(self, first: pa.Array, second: pa.Array) -> None:
@@ -59,8 +60,7 @@ class Coder:
     def finish(self) -> NDArray[Any]:
         """Returns the two codes of each row."""
         self._code_the_batch()
-        coded, self._coded = self._coded, []
-        return np.concatenate(coded)
+        return np.frombuffer(self._codes, self._code_type).reshape(-1, 2)
 
     def _code_the_batch(self) -> None:
         if self._batch is None:
@@ -86,7 +86,10 @@ class Coder:
         return joined.decode("utf-8", "surrogateescape").split("\0")
 
     def _keep(self, codes: NDArray[Any]) -> None:
-        self._coded.append(codes.astype(np.int32, copy=False) if codes.max(initial=0) < 2**31 else codes)
+        if self._code_type is np.int32 and codes.max(initial=0) >= 2**31:
+            self._codes = bytearray(np.frombuffer(self._codes, np.int32).astype(np.int64).data)
+            self._code_type = np.int64
+        self._codes += codes.astype(self._code_type, copy=False).ravel().data
 
 
 def _are_plain_integers(ids: pa.Array) -> NDArray[np.bool_]:
