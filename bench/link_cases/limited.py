@@ -95,7 +95,7 @@ def cut(ranks: Ranks, network: Network, name: str, count: int) -> Row:
             time.sleep(pause_s)
         runs.append(ranks.replies())
         costs_s.append(round(ITERATIONS_A_CUT * (_mean_ms(runs[-1][0]) - usual_ms) / 1000, 2))
-        common.say(f"a cut of {name} cost {costs_s[-1]} s")
+        common.say(f"a cut of {name} cost {costs_s[-1]} s, under plans {[each['plan'] for each in runs[-1][0]]}")
     result = [loss for run in runs for loss in _losses(run)], ranks.order("weights_digest")
     network.limit(None, None)
     _build(ranks, op_ms=0)

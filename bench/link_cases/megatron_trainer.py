@@ -13,14 +13,15 @@ from torch import nn
 
 from freeride.hooks.patches import Patches
 from link_cases.ranks import WIDTH
-from link_cases.trainers import Batch
+from link_cases.trainers import Batch, update
 
 
 def _do_without_cuda(patches: Patches) -> None:
-    """Megatron names CUDA in three places."""
+    """Megatron names CUDA in a few places."""
     zeros = torch.zeros
     patches.set(torch.cuda, "current_device", lambda: "cpu")
     patches.set(torch.cuda, "synchronize", lambda: None)
+    patches.set(torch.cuda, "is_current_stream_capturing", lambda: False)
     patches.set(torch, "zeros", lambda *args, device=None, **kwargs: zeros(*args, **kwargs))
 
 
@@ -80,9 +81,7 @@ class MegatronTrainer:
 
     def train(self, batches: Sequence[Batch]) -> list[float]:
         losses = self._run(batches, forward_only=False)
-        torch.distributed.barrier()  # where a real job reduces its gradients' norm; it keeps iterations apart
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        update(self.optimizer)
         return losses
 
     def evaluate(self, batches: Sequence[Batch]) -> list[float]:

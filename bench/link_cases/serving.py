@@ -58,9 +58,10 @@ def _gather(connections: list[Any]) -> list[Any]:
 
 
 def _share_equal_groups() -> None:
-    """DeepSpeed and Megatron make dozens of groups for each model and end none, and gloo's have threads that poll."""
+    """DeepSpeed and Megatron make dozens of groups for each model, and gloo's have threads that poll."""
     group_of = functools.cache(torch.distributed.new_group)
     torch.distributed.new_group = lambda ranks, **_: group_of(tuple(ranks))
+    torch.distributed.destroy_process_group = lambda _group: None
 
 
 def _be_rank(make_rank: Callable[[], Any], environment: dict[str, str], connection: Any) -> None:

@@ -53,6 +53,12 @@ class Reshaping(nn.Module):
         return self.inner(state.view(len(state), -1, self._width)).view(state.shape)
 
 
+def update(optimizer: torch.optim.Optimizer) -> None:
+    torch.distributed.barrier()  # where a real job reduces its gradients' norm; it keeps iterations apart
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 class TorchTrainer:
     def __init__(
         self, kind: str, module: nn.Module, micro_batches: int, device: torch.device, group: Any = None
@@ -67,9 +73,7 @@ class TorchTrainer:
 
     def train(self, batches: Sequence[Batch]) -> list[float]:
         losses = self._run(self.engine.step, batches)
-        torch.distributed.barrier()  # where a real job reduces its gradients' norm; it keeps iterations apart
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        update(self.optimizer)
         return losses
 
     def evaluate(self, batches: Sequence[Batch]) -> list[float]:

@@ -24,7 +24,7 @@ from freeride.errors import FreeRideError
 from freeride.hooks.patches import Patches
 from freeride.schedule.model import Op, peak_in_flight
 
-VERSION = "0.16."
+VERSIONS = ("0.16.", "0.21.")
 SHAPE_ARGUMENTS = ("seq_length", "micro_batch_size", "decoder_seq_length")
 # The options of a config that rule adapting out.
 OBSTACLES = {
@@ -32,7 +32,9 @@ OBSTACLES = {
     "mtp_standalone": "a micro-batch's size is not known in advance",
     "use_ring_exchange_p2p": "a send cannot be posted by itself",
     "fp8": "scaling factors may depend on the order of forwards and backwards",
+    "fp4": "scaling factors may depend on the order of forwards and backwards",
     "cpu_offloading": "buffers are sized for the stock order",
+    "moe_paged_stash": "buffers are sized for the stock order",
     "fine_grained_activation_offloading": "buffers are sized for the stock order",
 }
 
@@ -43,8 +45,9 @@ def _config_of(arguments: dict[str, Any]) -> Any:
 
 def _require_adaptable(pipeline: Pipeline) -> None:
     arguments = pipeline.arguments
-    if not megatron.core.__version__.startswith(VERSION):
-        raise FreeRideError(f"adapting needs Megatron-Core {VERSION}x, not {megatron.core.__version__}")
+    if not megatron.core.__version__.startswith(VERSIONS):
+        known = " or ".join(f"{version}x" for version in VERSIONS)
+        raise FreeRideError(f"adapting needs Megatron-Core {known}, not {megatron.core.__version__}")
     if pipeline.schedule_name != megatron_calls.ONE_F_ONE_B:
         raise FreeRideError(f"only Megatron-Core's 1F1B can be adapted, not {pipeline.schedule_name}")
     communicator = arguments.get("p2p_communicator")
@@ -106,8 +109,8 @@ class _DeeperGroup:
         return self._size
 
 
-class _PlannedCommunicator:
-    """The part of P2PCommunicator that 1F1B uses. It calls one receive and one send for each op, on every stage."""
+class _PlannedCommunicator(P2PCommunicator):  # type: ignore[misc]
+    """Replaces the transfers that 1F1B uses. That calls one receive and one send for each op, on every stage."""
 
     def __init__(self, pp_group: _DeeperGroup, config: Any, transfers: PlannedTransfers) -> None:
         self.pp_group, self.config, self._transfers = pp_group, config, transfers

@@ -60,7 +60,7 @@ class ClockOffset:
     """How far another rank's clock is ahead.
 
     A ping tells that to within half of its round trip, and less well as it ages. So a ping from before a link turned
-    slow still shows which direction did. A delay that was always there counts half for each, which plans the same.
+    slow still shows which direction did. A delay that was always there counts half for each, with the same slack.
     """
 
     def __init__(self) -> None:
