@@ -18,10 +18,12 @@ from freeride.store import runs
 from freeride.store.queue import Claim, Store, UnknownTask
 from freeride.store.records import ENDED_TASKS_KEPT, Needs, Record, State
 
-# A folder's time stamp is coarse, and NFS may cache it.
+# A folder's time stamp is coarse, and NFS may cache it. So the queue is also listed for a while after each change,
+# and now and then regardless.
 RECENT_CHANGE_NS = 3_000_000_000
 LIST_AT_LEAST_EVERY_S = 60
-ALL_LOOKED_AT_UP_TO = 64  # tasks that run on other nodes
+# Up to so many tasks of other nodes are all checked in each scan, for an agent that has died.
+ALL_LOOKED_AT_UP_TO = 64
 REREAD_IN_A_SCAN = 64
 
 Result = TypeVar("Result")
@@ -34,9 +36,9 @@ class StoreWorker:
         self._thread = ThreadPoolExecutor(1, "store")
         # Used on that thread alone.
         self._watches = WatchThreads(store)
-        self._held: set[str] = set()
-        self._open: set[str] = set()
-        self._elsewhere: set[str] = set()
+        self._held: set[str] = set()  # the tasks that this agent runs
+        self._open: set[str] = set()  # the unfinished tasks that the scheduler has been told of
+        self._elsewhere: set[str] = set()  # the tasks that others run
         self._unreadable: dict[str, str] = {}  # what is wrong with each
         # Records that others wait for, or that could not be read. No index shows that one was damaged or mended.
         self._to_reread: dict[str, None] = {}
@@ -81,7 +83,10 @@ class StoreWorker:
         return [each for each in self._held.intersection(task_ids) if self.store.entry("cancel", each).exists()]
 
     def _look_for_the_dead(self, elsewhere: set[str]) -> set[str]:
-        """Returns those that it looked at: the more tasks run, the more nodes look, and so the fewer each."""
+        """Queues again the tasks whose agents have died. Returns the ids that it checked.
+
+        In a large cluster many nodes do this, so each checks only a sample, which shrinks as more tasks run.
+        """
         order = random.sample(sorted(elsewhere), len(elsewhere))
         count = math.ceil(ALL_LOOKED_AT_UP_TO**2 / max(1, len(order)))
         for looked_at, task_id in enumerate(order):
@@ -140,7 +145,7 @@ class StoreWorker:
         return record.measured if is_known else self.store.remembered_needs(record.request)
 
     def begin(self, task_id: str, device: str, gated: bool) -> Claim | Record:
-        """The record as it stands, if the task is not there to be begun."""
+        """Claims the task and stores its start. If it has ended or someone else has it, returns its record."""
         try:
             claim = self.store.claim(task_id)
         except FreeRideError:

@@ -67,9 +67,7 @@ class Client:
         With the glob pattern `each`, every path that matches gets a task, once it has not changed for `settle`
         (10 s). "{}" in an argument stands for the path. `latest` skips all paths that wait but the newest.
         """
-        words = [
-            str(word) for part in (task, *arguments) for word in (part if isinstance(part, list | tuple) else [part])
-        ]
+        words = _flattened([task, *arguments])
         environment = task_environment.inheritable(os.environ) | dict(env or {})
         sizes = {Memory.GPU: gpu_memory, Memory.HOST: host_memory}
         iterative = not isinstance(task, list | tuple)
@@ -235,6 +233,13 @@ class Client:
         for first in range(0, len(removed_ids), _IDS_IN_A_MESSAGE):
             self._connection.tell_the_agent(*removed_ids[first : first + _IDS_IN_A_MESSAGE])
         return pruned_ids
+
+
+def _flattened(parts: Sequence[Argument | Sequence[Argument]]) -> list[str]:
+    words: list[str] = []
+    for part in parts:
+        words += map(str, part) if isinstance(part, list | tuple) else [str(part)]
+    return words
 
 
 def _why_no_retry(task_id: str, parts: list[TaskStatus]) -> str:

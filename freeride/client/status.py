@@ -1,6 +1,5 @@
 """The status of tasks. A sharded task or a watch has an entry as a whole, before those of its own tasks."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,10 +70,10 @@ def _with_all_wholes(store: Store, tasks: list[TaskStatus]) -> list[TaskStatus]:
         if task_id in known:
             listing.append(known[task_id])
             continue
-        found = [task for task in tasks if task.get("shard_of") == task_id]
-        with contextlib.suppress(FreeRideError):
-            found = _whole_and_parts(store, task_id, known)
-        listing += found
+        try:
+            listing += _whole_and_parts(store, task_id, known)
+        except FreeRideError:  # the whole is damaged, and its tasks are still listed
+            listing += [task for task in tasks if task.get("shard_of") == task_id]
     return listing
 
 

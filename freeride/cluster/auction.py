@@ -35,10 +35,11 @@ class Auction:
 
         for task_ids, bids in sorted(queues, key=lambda queue: min(bid["turn"] for _, bid in queue[1])):
             open_ids = [each for each in task_ids if each not in self._awards and each not in placed]
+            # A task waits until every node has had time to bid for it.
             open_ids = [each for each in open_ids if now_s - self._first_seen_s[each] >= news_s]
-            devices = [(merit, node, device, bid) for node, bid in bids for device, merit in bid["merits"].items()]
-            devices = [each for each in devices if each[2] != BY_EVICTION] or devices
-            for _, node, device, bid in sorted(devices, key=lambda each: each[0], reverse=True) if open_ids else ():
+            if not open_ids:
+                continue
+            for node, device, bid in _best_devices_first(bids):
                 if (node, device) in taken:
                     continue
                 if task_id := next(filter(set(bid["task_ids"]).__contains__, open_ids), None):
@@ -69,7 +70,20 @@ class Auction:
         return pending
 
 
+def _best_devices_first(bids: list[tuple[str, Bid]]) -> list[tuple[str, str, Bid]]:
+    """Each with its node and bid. Nobody is evicted while some device has room."""
+    devices = [(node, device, bid) for node, bid in bids for device in bid["merits"]]
+    with_room = [(node, device, bid) for node, device, bid in devices if device != BY_EVICTION]
+
+    def merit(candidate: tuple[str, str, Bid]) -> list[float]:
+        _, device, bid = candidate
+        return bid["merits"][device]
+
+    return sorted(with_room or devices, key=merit, reverse=True)
+
+
 def _in_turn(bids: list[tuple[str, Bid]]) -> list[str]:
+    """The ids of all these bids, in the order of the queue. Most nodes list the same ones."""
     task_ids: dict[str, None] = {}
     for listed in dict.fromkeys(tuple(bid["task_ids"]) for _, bid in sorted(bids, key=lambda each: each[1]["turn"])):
         task_ids |= dict.fromkeys(listed)

@@ -93,8 +93,9 @@ class Hub:
     def overview(self) -> Overview:
         self._drop_the_silent(self._clock())
         bids = [bid for offer in self._offers.values() for bid in offer["bids"]]
-        telling = {bid["kind"]: bid for bid in sorted(bids, key=lambda bid: bool(bid["merits"]))}
-        reasons = {task_id: bid["reason"] for bid in telling.values() for task_id in bid["task_ids"]}
+        # Of the bids for one kind of task, one from a node with room explains the wait best, so those come last.
+        by_kind = {bid["kind"]: bid for bid in sorted(bids, key=lambda bid: bool(bid["merits"]))}
+        reasons = {task_id: bid["reason"] for bid in by_kind.values() for task_id in bid["task_ids"]}
         reasons |= {task_id: f"about to start on {name}" for name, won in self._won.items() for task_id in won}
         nodes = {name: offer | {"bids": []} for name, offer in sorted(self._offers.items())}
         return Overview(queue=self._queue, nodes=nodes, reasons=reasons)

@@ -1,4 +1,7 @@
-"""A client's child that calls the hub for it: ADDRESS. A line of JSON comes in, and one goes out."""
+"""A client's child, which calls the hub for it. Its argument is the address of Ray's head.
+
+Each call is a line of JSON on standard input, and each answer a line on standard output.
+"""
 
 import json
 import os

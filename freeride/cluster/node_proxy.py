@@ -1,4 +1,7 @@
-"""The agent's child that speaks for it in the cluster: ADDRESS. It prints its news, and exits on a failure."""
+"""The agent's child, which reports to the hub for it. Its argument is the address of Ray's head.
+
+It prints a line for the agent's log when it joins or fails, and exits on a failure.
+"""
 
 import contextlib
 import os
@@ -50,7 +53,8 @@ def _take_part(head: str, agent: TextIO, is_dismissed: threading.Event) -> None:
         if awards.task_ids or name is None:
             control.ask(paths, awards)
         if name != reply["name"]:
-            print(f"{JOINED} {head} as {(name := reply['name'])}", file=agent)
+            name = reply["name"]
+            print(f"{JOINED} {head} as {name}", file=agent)
         is_dismissed.wait(reply["round_s"])
     connection.call("leave", agent_id)
 

@@ -51,7 +51,7 @@ class Cluster:
                         time.sleep(min(timeout_ms / 1000, LOOK_EVERY_S))
                     return [record.describe() for record in records]
                 case messages.Status(task_id):
-                    records, problems = ([store.read(task_id)], {}) if task_id else store.listing(None)
+                    records, problems = store.listing(None) if task_id is None else ([store.read(task_id)], {})
                     status = _status(self._overview(), records, store.listed("open"))
                     return status | {"unreadable": describe_unreadable(problems)}
         return None
@@ -88,8 +88,9 @@ def _status(overview: Overview, records: list[Record], unfinished: set[str]) -> 
     lending = {device["id"] for device in devices if device["trainer"] and not nodes[device["node"]]["paused"]}
 
     def obstacle(record: Record) -> str:
-        if earlier := next(filter(unfinished.__contains__, record.request.after), None):
-            return f"waiting for task {earlier}"
+        for earlier_id in record.request.after:
+            if earlier_id in unfinished:
+                return f"waiting for task {earlier_id}"
         if not lending or record.request.device not in (None, *lending):
             return f"waiting for a trainer that lends {record.request.device or 'a device'}"
         return overview["reasons"].get(record.id, "waiting for its turn")

@@ -47,7 +47,7 @@ from freeride.system.paths import make_private, require_private
 
 FORMAT_VERSION = 1  # of every file here but the record
 MAX_UNFINISHED_TASKS = 20_000
-# An agent that looks a task over holds its lock for an instant, and one that has ended it until that is stored.
+# A task that is not running may be locked for a moment, by an agent that checks it or is storing its end.
 CLAIM_PATIENCE_S = 3.0
 CHECKPOINT_FOLDER = "checkpoint"
 
@@ -206,7 +206,8 @@ class Store:
         With them comes what is wrong with each record that cannot be read, by its id.
         """
         records, problems = [], {}
-        for each in self.parts(task_id) if task_id else self.listed("open").union(self.newest_ids(ENDED_TASKS_KEPT)):
+        task_ids = self.parts(task_id) if task_id else {*self.listed("open"), *self.newest_ids(ENDED_TASKS_KEPT)}
+        for each in task_ids:
             try:
                 records.append(self.read(each))
             except UnknownTask:
@@ -313,14 +314,13 @@ class Store:
 
     def cancel(self, task_id: str) -> None:
         """A task that is running ends once its agent sees the entry. A failed one only loses its environment."""
-        if self.read(task_id).has_ended:
-            with self.claim(task_id) or contextlib.nullcontext() as ended:
-                if ended and ended.record.has_ended:
-                    (ended.directory / "environment").unlink(missing_ok=True)
-        else:
+        has_ended = self.read(task_id).has_ended
+        if not has_ended:
             self.entry("cancel", task_id).touch()
-            if claim := self.claim(task_id):
-                claim.close()
+        if claim := self.claim(task_id):  # taking the claim carries out the cancel
+            with claim:
+                if claim.record.has_ended:
+                    (claim.directory / "environment").unlink(missing_ok=True)
 
     def reopen(self, task_id: str, environment: dict[str, str]) -> "Claim":
         """Queues a failed or cancelled task again. `environment` is used if its own has been erased."""
