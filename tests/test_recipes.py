@@ -13,7 +13,7 @@ import pytest
 from freeride.bus import control
 from tests.helpers import ROOT, eventually, trainer, write
 
-pytestmark = [pytest.mark.lane("untimed"), pytest.mark.slow]
+pytestmark = [pytest.mark.lane("sleepy"), pytest.mark.slow]
 
 
 def run_recipe(title, changes=None):
@@ -73,6 +73,7 @@ def test_lm_eval_gets_the_newest_checkpoint(client):
     ]
 
 
+@pytest.mark.lane("untimed")
 def test_a_slurm_job_finishes_its_backlog(stand_in_gpu, paths):
     program("train.sh", "#!/bin/sh\nmkdir ckpt; echo 1 > ckpt/step-1; echo 2 > ckpt/step-2")
     write("eval.py", "import sys; open('scores', 'a').write(open(sys.argv[1]).read())")

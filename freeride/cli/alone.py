@@ -17,7 +17,8 @@ from freeride.cli.output import plain
 from freeride.client.connection import LOOK_EVERY_S, Connection
 from freeride.errors import FreeRideError
 from freeride.store import exits, held_paths, runs, watches
-from freeride.store.queue import CHECKPOINT_FOLDER, Claim, Store, UnknownTask, is_watch
+from freeride.store.ids import is_watch
+from freeride.store.queue import CHECKPOINT_FOLDER, Claim, Store, UnknownTask
 from freeride.store.records import Record, State, why_it_cannot_start
 from freeride.store.watcher import Watcher
 from freeride.system import devices, task_environment

@@ -7,7 +7,8 @@ from freeride.cli import output
 from freeride.client.status import request_of
 from freeride.report.wording import duration
 from freeride.store import logs, watches
-from freeride.store.queue import Store, is_watch, is_whole
+from freeride.store.ids import is_watch, is_whole
+from freeride.store.queue import Store
 from freeride.store.records import FINAL_STATES
 from freeride.units import format_size, format_steps
 

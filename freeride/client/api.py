@@ -18,7 +18,8 @@ from freeride.client.following import log_chunks
 from freeride.client.status import from_the_agent, request_of
 from freeride.errors import FreeRideError, NoAgent
 from freeride.store import held_paths, pruning, watches, wholes
-from freeride.store.queue import Store, is_sharded, is_watch, require_room
+from freeride.store.ids import is_sharded, is_watch
+from freeride.store.queue import Store, require_room
 from freeride.store.records import MAX_NAME_LENGTH, WORKER_ARGUMENTS, Memory, Request, State, is_skipped
 from freeride.store.watches import Watch
 from freeride.system import devices, task_environment

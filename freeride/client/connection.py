@@ -12,7 +12,8 @@ from freeride.cluster import address as cluster_address
 from freeride.cluster.view import Cluster
 from freeride.errors import FreeRideError, NoAgent
 from freeride.store import lookup
-from freeride.store.queue import Store, is_id, is_whole
+from freeride.store.ids import is_id, is_whole
+from freeride.store.queue import Store
 from freeride.store.records import FINAL_STATES
 from freeride.system.paths import Paths
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from freeride.client.connection import LOOK_EVERY_S, Connection
 from freeride.store import logs
-from freeride.store.queue import Store, is_watch
+from freeride.store.ids import is_watch
+from freeride.store.queue import Store
 from freeride.store.records import FINAL_STATES, Record, is_skipped
 
 

@@ -7,7 +7,8 @@ from freeride.bus import messages
 from freeride.client.connection import Connection, TaskStatus
 from freeride.errors import FreeRideError
 from freeride.store import logs, watches, wholes
-from freeride.store.queue import Store, is_watch, is_whole
+from freeride.store.ids import is_watch, is_whole
+from freeride.store.queue import Store
 from freeride.store.records import Request, State, describe_unreadable
 
 STATES = (*(state.value for state in State), "paused")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from freeride.client.connection import Connection, TaskStatus
 from freeride.errors import FreeRideError
 from freeride.store import watches, wholes
-from freeride.store.queue import is_sharded, is_watch, is_whole
+from freeride.store.ids import is_sharded, is_watch, is_whole
 from freeride.store.records import FINAL_STATES, State, is_skipped
 
 SLICE_S = 1.0

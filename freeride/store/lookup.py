@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from freeride.errors import FreeRideError
 from freeride.store import watches
-from freeride.store.queue import Store, UnknownTask, is_id, is_watch
+from freeride.store.ids import is_id, is_watch
+from freeride.store.queue import Store, UnknownTask
 
 MOST_CANDIDATES_NAMED = 10
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from freeride.errors import FreeRideError
 from freeride.store import held_paths, watches
-from freeride.store.queue import Store, UnknownTask, is_watch, is_whole
+from freeride.store.ids import is_watch, is_whole
+from freeride.store.queue import Store, UnknownTask
 from freeride.store.records import State
 
 # Of a task that was submitted with a key, these stay, so that the key still gives its id and its state.

@@ -30,6 +30,7 @@ from typing import Annotated, Any, BinaryIO, Literal, NamedTuple, get_args
 import msgspec
 
 from freeride.errors import FreeRideError
+from freeride.store.ids import SHARDED_PREFIX, TASK_PREFIX, is_id, is_sharded, is_watch
 from freeride.store.records import (
     ENDED_TASKS_KEPT,
     ID_DIGITS,
@@ -52,12 +53,6 @@ CLAIM_PATIENCE_S = 3.0
 CHECKPOINT_FOLDER = "checkpoint"
 
 Index = Literal["open", "running", "cancel", "watching", "held", "keys", "needs"]
-_ID = re.compile("t" + ID_DIGITS)
-_WHOLE_PREFIX = "s"
-_WHOLE_ID = re.compile(_WHOLE_PREFIX + ID_DIGITS)
-WATCH_PREFIX = "w"
-_WATCH_ID = re.compile(WATCH_PREFIX + ID_DIGITS)
-_ANY_ID = re.compile(f"[t{_WHOLE_PREFIX}{WATCH_PREFIX}]{ID_DIGITS}")
 _MADE = re.compile(rf"(\d+)\.(t{ID_DIGITS})\.(\w*)")
 
 
@@ -84,23 +79,6 @@ class _Shards(msgspec.Struct):
 class UnknownTask(FreeRideError):
     def __init__(self, task_id: str) -> None:
         super().__init__(f"no task has the id {task_id[:80]!r}: `freeride status` lists them")
-
-
-def is_sharded(task_id: str) -> bool:
-    return _WHOLE_ID.fullmatch(task_id) is not None
-
-
-def is_watch(task_id: str) -> bool:
-    return _WATCH_ID.fullmatch(task_id) is not None
-
-
-def is_whole(task_id: str) -> bool:
-    """Whether the id serves several tasks."""
-    return is_sharded(task_id) or is_watch(task_id)
-
-
-def is_id(text: str) -> bool:
-    return _ANY_ID.fullmatch(text) is not None
 
 
 def require_room(unfinished: int, added: int = 1) -> None:
@@ -152,7 +130,7 @@ class Store:
         return set(_ids_in(self.entry(index)))
 
     def newest_ids(self, count: int) -> list[str]:
-        return list(filter(_ID.fullmatch, self.all_ids()))[-count:]
+        return [each for each in self.all_ids() if each.startswith(TASK_PREFIX)][-count:]
 
     def all_ids(self) -> list[str]:
         """Of tasks, sharded tasks and watches, each kind in the order of its age."""
@@ -260,7 +238,7 @@ class Store:
             if shards == 1:
                 made.append(self._add_record(request, environment))
             else:
-                made.append(self.new_folder(_WHOLE_PREFIX))
+                made.append(self.new_folder(SHARDED_PREFIX))
                 for index in range(shards):
                     shard = dataclasses.replace(request, shard=Shard(made[0], index, shards))
                     made.append(self._add_record(shard, environment))
@@ -288,7 +266,7 @@ class Store:
                 return task_id
 
     def _add_record(self, request: Request, environment: dict[str, str]) -> str:
-        record = Record(self.new_folder("t"), request, time.time_ns())
+        record = Record(self.new_folder(TASK_PREFIX), request, time.time_ns())
         try:
             self.write_environment(record.id, environment)
             self.write_record(record)

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from freeride.errors import FreeRideError
 from freeride.store import contents, held_paths, watches
 from freeride.store.contents import Contents
+from freeride.store.ids import TASK_PREFIX
 from freeride.store.queue import Made, Store, require_room, try_lock
 from freeride.store.records import MAX_NAME_LENGTH, SKIPPED, Record, Request, State, WatchedPath
 from freeride.system import durable
@@ -184,7 +185,7 @@ class Watcher:
         """The entry in `made` comes before the record, so that no task can exist without one."""
         if self._made_count >= watches.MAX_PATHS:
             raise FreeRideError(f"it has made {watches.MAX_PATHS:,} tasks, which is the limit: submit another watch")
-        task_id = self._store.new_folder("t")
+        task_id = self._store.new_folder(TASK_PREFIX)
         made = Made(self._made_count, task_id, "" if may_get_another else watches.hash_of(path))
         (self._made_folder / made.name).touch()
         durable.sync_directory(self._made_folder)

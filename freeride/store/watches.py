@@ -19,7 +19,8 @@ from pathlib import Path
 
 from freeride.errors import FreeRideError
 from freeride.store import contents
-from freeride.store.queue import FORMAT_VERSION, WATCH_PREFIX, Made, Store, UnknownTask
+from freeride.store.ids import WATCH_PREFIX
+from freeride.store.queue import FORMAT_VERSION, Made, Store, UnknownTask
 from freeride.store.records import Count, Request
 from freeride.system import durable
 

@@ -179,6 +179,7 @@ def test_the_shell_completes_commands_ids_and_names(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.lane("sleepy")
 def test_a_task_tells_how_it_starts_and_how_long_it_has_left(client):
     source = """
         import os, time, freeride
