@@ -71,7 +71,9 @@ class _Peer:
             self.unconfirmed.popleft()
 
     def connect(self, context: zmq.Context[Any]) -> None:
-        self._outbox, self.connect_at_s = context.socket(zmq.PUSH), math.inf
+        self.disconnect(linger_ms=0)
+        self.connect_at_s = time.monotonic() + (CONNECT_TIMEOUT_MS + BROKEN_AFTER_MS) / 1000  # if no event comes
+        self._outbox = context.socket(zmq.PUSH)
         self._outbox.setsockopt(zmq.TCP_MAXRT, BROKEN_AFTER_MS)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
         self.events = self._outbox.get_monitor_socket(events, f"inproc://events-{secrets.token_hex(8)}")
@@ -85,11 +87,10 @@ class _Peer:
     def handle_event(self) -> None:
         assert self.events
         if recv_monitor_message(self.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._failures = 0
+            self._failures, self.connect_at_s = 0, math.inf
             return
         self.disconnect(linger_ms=0)
-        if not self.has_left:
-            self.connect_at_s = time.monotonic() + RETRY_AFTER_S
+        self.connect_at_s = math.inf if self.has_left else time.monotonic() + RETRY_AFTER_S
 
     def disconnect(self, linger_ms: int) -> None:
         if self._outbox and self.events:
@@ -117,7 +118,6 @@ class Transport:
             zmq.LINGER: 0,
             zmq.RECONNECT_IVL: -1,  # ZeroMQ's own new connection would hide the messages that were lost
             zmq.CONNECT_TIMEOUT: CONNECT_TIMEOUT_MS,
-            zmq.HANDSHAKE_IVL: BROKEN_AFTER_MS,
             zmq.TCP_KEEPALIVE: 1,
             zmq.TCP_KEEPALIVE_IDLE: KEEPALIVE_S,
             zmq.TCP_KEEPALIVE_INTVL: KEEPALIVE_S,

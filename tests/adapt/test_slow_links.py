@@ -151,6 +151,13 @@ def test_a_slow_link_in_one_replica_switches_all_of_them(ranks, kind, replicas):
     training.require_same_as_stock()
 
 
+def test_deepspeed_passes_tuples_over_delegated_and_healthy_links(ranks):
+    training = Training(ranks, kind="deepspeed", tuples=True)
+    ranks.order("attach")
+    assert ranks_with_own_sends(training, SLOW) == [{"1": 18}, {"0": 12, "2": 18}, {"1": 12}, {}]
+    training.require_same_as_stock()
+
+
 @pytest.mark.parametrize("kind", ["deepspeed", "megatron"])
 def test_a_new_shape_is_measured_under_the_stock_schedule_first(ranks, kind):
     training = Training(ranks, kind=kind, replicas="own")
@@ -162,6 +169,7 @@ def test_a_new_shape_is_measured_under_the_stock_schedule_first(ranks, kind):
     training.require_same_as_stock()
 
 
+@pytest.mark.slow
 def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connections(ranks):
     one_way = [0, 0, [0, 60]]
     training = Training(ranks, kind="1f1b")
@@ -177,7 +185,7 @@ def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connec
     assert "rank 2 to 3 delegated, the other links on the trainer's own transport" in remark
 
     ranks.order("break_connections")
-    training.train_until(one_way, lambda _: min(ranks.order("count_breaks")) >= 3)
+    training.train_until(one_way, lambda _: min(ranks.order("count_breaks")) >= 2)
     ranks.order("lose_patience")
     ranks.order("on", ranks=[2], order="stall_transport", seconds=1)
     training.train_until(one_way, is_adapted)

@@ -117,6 +117,16 @@ def test_it_moves_to_the_next_interface_when_the_first_is_down(pair, relay_to):
     assert down.connections > 0
 
 
+def test_it_moves_on_from_an_interface_that_accepts_and_never_answers(pair, monkeypatch):
+    monkeypatch.setattr(transport, "BROKEN_AFTER_MS", 200)
+    first, second = pair
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoints = [f"tcp://127.0.0.1:{silent.getsockname()[1]}", *second.address.endpoints]
+        first.open({1: second.address._replace(endpoints=endpoints)})
+        second.open({0: first.address})
+        send_all_and_leave(first, second)
+
+
 def test_a_confirmed_message_is_not_kept(pair):
     first, second = pair
     second.on("data", lambda *_: None)

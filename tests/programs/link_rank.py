@@ -44,6 +44,19 @@ class AwkwardStage(nn.Module):
         return self.last(state)
 
 
+class PassingOn(nn.Module):
+    """Between stages, the state travels with a second tensor and with whole numbers, which have no gradient."""
+
+    def __init__(self, inner, is_last):
+        super().__init__()
+        self.inner, self.is_last = inner, is_last
+
+    def forward(self, given):
+        state, second, counts = (given, given, given[0].long()) if torch.is_tensor(given) else given
+        state = self.inner(state + second * counts)
+        return state if self.is_last else (state, state.sum(1, keepdim=True).tanh(), counts + 1)
+
+
 class TestedRank(Rank, logging.Handler):
     def __init__(self):
         Rank.__init__(self)
@@ -68,7 +81,7 @@ class TestedRank(Rank, logging.Handler):
     def warnings(self):
         return self.warned
 
-    def build(self, kind, replicas=None, op_ms=(2, 2, 2, 2), ballast_bytes=0, shape=SHAPE, **megatron):
+    def build(self, kind, replicas=None, op_ms=(2, 2, 2, 2), ballast_bytes=0, shape=SHAPE, tuples=False, **megatron):
         """With `replicas`, "ddp", "fsdp", "tensor" or "own", there are two pipelines of two stages."""
         self.meddling.undo()
         if self.trainer and self.adaptation:  # with no further iteration, it would never wind down
@@ -78,6 +91,8 @@ class TestedRank(Rank, logging.Handler):
         modules = [AwkwardStage(ms, ballast_bytes).to(self.device) for ms in op_ms[: 2 if replicas else 4]]
         if kind == "zero-bubble":  # torch's own split cannot take a view
             modules = [nn.Sequential(module, nn.Tanh()) for module in modules]
+        if tuples:
+            modules = [PassingOn(module, module is modules[-1]) for module in modules]
         if kind == "deepspeed":
             trainer = DeepSpeedTrainer(modules, MICRO_BATCHES, shape[0])
         elif kind == "megatron":
