@@ -81,16 +81,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, default=60, help="small cases for the solver; 0 only times the planner")
     parser.add_argument("--time-limit", type=float, default=30, metavar="SECONDS", help="for each proof")
+    parser.add_argument("--timed-jobs", type=int, default=20, help="the most jobs of each size that are timed")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if options.cases < 0 or not options.time_limit > 0:
-        parser.error("--cases must be 0 or more, and --time-limit above zero")
+    if options.cases < 0 or options.timed_jobs < 1 or not options.time_limit > 0:
+        parser.error("--cases must be 0 or more, and --timed-jobs and --time-limit above zero")
 
     # HiGHS prints stray lines from C, which would spoil the report.
     sys.stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
 
-    planning = [_planning_times(*size, count) for size, count in TIMED_JOBS.items()]
+    planning = [_planning_times(*size, min(count, options.timed_jobs)) for size, count in TIMED_JOBS.items()]
     cases = [_small_case(FIRST_SEED + index, options.time_limit) for index in range(options.cases)]
     proven = [case for case in cases if case["proven"]]
     report = {"proven": len(proven), "gap_to_optimum": _gaps(proven), "gap_to_bound": _gaps(cases)}

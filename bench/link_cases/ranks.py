@@ -19,7 +19,7 @@ WIDTH = 64  # of the activations between stages
 class Ranks(Pipeline):
     """Takes orders as the demo's pipeline does. A device of None is a CPU with no core of its own.
 
-    `variables` has further environment variables for each rank, and `launch` those that the ranks are started with.
+    `variables` has further environment variables for each rank.
     """
 
     def __init__(
@@ -28,15 +28,14 @@ class Ranks(Pipeline):
         program: Path = FOLDER / "rank.py",
         backend: str = "gloo",
         variables: Sequence[dict[str, str]] = (),
-        launch: dict[str, str] | None = None,
     ) -> None:
         contextlib.ExitStack.__init__(self)
         rendezvous_file = f"{self.enter_context(tempfile.TemporaryDirectory(prefix='freeride-'))}/rendezvous"
         environments = [_environment(devices, rank) for rank in range(len(devices))]
         for environment, further in zip(environments, variables, strict=False):
             environment |= further
-        shared = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.environ.get("PYTHONPATH", "")} | (launch or {})
-        shared["PYTHONPATH"] = os.pathsep.join(filter(None, [shared["PYTHONPATH"], str(FOLDER.parent)]))
+        search_path = os.pathsep.join(filter(None, [str(FOLDER.parent), os.environ.get("PYTHONPATH")]))
+        shared = {"OMP_NUM_THREADS": "1", "PYTHONPATH": search_path}
         arguments = [program, rendezvous_file, backend, json.dumps(environments)]
         self.ranks = [self.enter_context(Child(arguments, shared, talks=True))]  # it forks them, and speaks for all
 

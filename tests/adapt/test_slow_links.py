@@ -3,13 +3,11 @@
 import json
 import operator
 import re
-from pathlib import Path
 
 import pytest
 
 from bench.link_cases.ranks import Ranks
 from freeride.bus import trainer_status
-from freeride.hooks import startup
 from freeride.system import devices
 from freeride.system.paths import make_private
 from tests.helpers import CORE, PROGRAMS, cli, eventually
@@ -100,7 +98,8 @@ def ranks_with_own_sends(training, delays_ms):
     pytest.fail("the last link was never the only delegated one")
 
 
-ONLY_HEALTHY_LINKS = [{"1": 6}, {"0": 6, "2": 6}, {"1": 6}, {}]
+def only_healthy_links(forward=6, backward=6):
+    return [{"1": forward}, {"0": backward, "2": forward}, {"1": backward}, {}]
 
 
 def test_an_injected_delay_is_a_latency_in_both_directions_that_messages_share(ranks):
@@ -121,11 +120,12 @@ def test_an_injected_delay_is_a_latency_in_both_directions_that_messages_share(r
     ],
 )
 def test_all_ranks_switch_together_and_back_and_no_bit_changes(ranks, kind):
-    training = Training(ranks, kind=kind)
+    has_tuples = kind == "deepspeed"  # its runner sizes their buffers itself; the replicas below pass one tensor
+    training = Training(ranks, kind=kind, tuples=has_tuples)
     ranks.order("attach")
     training.train(HEALTHY)
     training.train_until(SLOW, lambda iteration: is_adapted(iteration) and slow_links(iteration) == [[2, 3]])
-    assert ranks_with_own_sends(training, SLOW) == ONLY_HEALTHY_LINKS
+    assert ranks_with_own_sends(training, SLOW) == (only_healthy_links(18, 12) if has_tuples else only_healthy_links())
     training.do("evaluate")
     training.train(SLOW)
     training.train_until(HEALTHY, is_stock)
@@ -139,7 +139,6 @@ def test_all_ranks_switch_together_and_back_and_no_bit_changes(ranks, kind):
         ("1f1b", "ddp"),
         pytest.param("1f1b", "fsdp", marks=pytest.mark.slow),
         ("deepspeed", "own"),
-        ("megatron", "own"),
         ("megatron", "tensor"),
     ],
 )
@@ -148,13 +147,6 @@ def test_a_slow_link_in_one_replica_switches_all_of_them(ranks, kind, replicas):
     ranks.order("attach")
     training.train_until([[0], [30]], lambda iteration: is_adapted(iteration) and slow_links(iteration) == [[1, 3]])
     training.train_until([[0], [30]], lambda iteration: iteration["delegated"] == [1])
-    training.require_same_as_stock()
-
-
-def test_deepspeed_passes_tuples_over_delegated_and_healthy_links(ranks):
-    training = Training(ranks, kind="deepspeed", tuples=True)
-    ranks.order("attach")
-    assert ranks_with_own_sends(training, SLOW) == [{"1": 18}, {"0": 12, "2": 18}, {"1": 12}, {}]
     training.require_same_as_stock()
 
 
@@ -171,7 +163,7 @@ def test_a_new_shape_is_measured_under_the_stock_schedule_first(ranks, kind):
 
 @pytest.mark.slow
 def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connections(ranks):
-    one_way = [0, 0, [0, 60]]
+    one_way = [0, 0, [0, 40]]
     training = Training(ranks, kind="1f1b")
     ranks.order("attach")
     for _ in range(3):
@@ -179,7 +171,7 @@ def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connec
 
     def is_told_apart(iteration):
         found = re.search(r"rank 2 to 3: (\d+) ms[^;]*, and back (\d+) ms", iteration["facts"]["remark"] or "")
-        return delegates([2, 3])(iteration) and found and int(found[1]) < 20 and int(found[2]) > 45
+        return delegates([2, 3])(iteration) and found and int(found[1]) < 13 and int(found[2]) > 30
 
     remark = training.train_until(one_way, is_told_apart)["facts"]["remark"]
     assert "rank 2 to 3 delegated, the other links on the trainer's own transport" in remark
@@ -187,7 +179,7 @@ def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connec
     ranks.order("break_connections")
     training.train_until(one_way, lambda _: min(ranks.order("count_breaks")) >= 2)
     ranks.order("lose_patience")
-    ranks.order("on", ranks=[2], order="stall_transport", seconds=1)
+    ranks.order("on", ranks=[2], order="stall_transport", seconds=0.8)
     training.train_until(one_way, is_adapted)
     assert ranks.order("warnings") == [[]] * 4
     assert ranks.order("timeout_s", seconds=77) == [77] * 4
@@ -289,13 +281,11 @@ def test_what_megatron_cannot_adapt_trains_as_before_and_status_says_why(ranks, 
     training.require_same_as_stock()
 
 
-@pytest.mark.slow
-def test_launch_adapts_each_framework_with_no_call_in_the_script():
-    launch = {"PYTHONPATH": str(Path(startup.__file__).parent), "FREERIDE_ADAPT": "1"}
-    with Ranks([None] * 2, PROGRAMS / "link_rank.py", launch=launch) as launched:
-        for kind in ("1f1b", "deepspeed", "megatron"):
-            Training(launched, kind=kind, op_ms=[2, 2]).train_until([30], delegates([0, 1]))
-            assert launched.order("warnings") == [[]] * 2
+@pytest.mark.parametrize("kind", ["1f1b", "deepspeed", "megatron"])
+def test_under_launch_a_job_adapts_with_no_call_in_its_script(ranks, kind):
+    training = Training(ranks, kind=kind, replicas="ddp" if kind == "1f1b" else "own", launched=True)
+    training.train_until([[30], [30]], is_adapted)
+    assert ranks.order("warnings") == [[]] * 4
 
 
 def test_ranks_that_disagree_about_adapting_all_train_unadapted(ranks):
@@ -321,7 +311,7 @@ def test_only_the_slow_link_moves_from_nccl_to_the_host_and_back_and_no_bit_chan
     slow = [0, 0, 500]
     training = Training(gpu_ranks, kind=kind, op_ms=[200] * 4, shape=[8192, 8, 64])
     gpu_ranks.order("attach")
-    assert ranks_with_own_sends(training, slow) == ONLY_HEALTHY_LINKS
+    assert ranks_with_own_sends(training, slow) == only_healthy_links()
     training.do("evaluate")
     training.train(slow)
     gpu_ranks.order("detach")

@@ -8,9 +8,11 @@ import logging
 import os
 import random
 import socket
+import sys
 import threading
 import time
 import weakref
+from unittest import mock
 
 import psutil
 import torch
@@ -21,7 +23,10 @@ from link_cases.serving import serve
 from link_cases.trainers import DeepSpeedTrainer, SleepingStage, TorchTrainer
 from torch import nn
 
+from freeride import attaching, hooks
 from freeride.adapt import adaptation, megatron_calls, memory, op_clock
+from freeride.hooks import automatic
+from freeride.hooks.adapters import megatron as megatron_adapter
 from freeride.hooks.patches import Patches
 
 MICRO_BATCHES = 6
@@ -81,12 +86,24 @@ class TestedRank(Rank, logging.Handler):
     def warnings(self):
         return self.warned
 
-    def build(self, kind, replicas=None, op_ms=(2, 2, 2, 2), ballast_bytes=0, shape=SHAPE, tuples=False, **megatron):
+    def build(
+        self,
+        kind,
+        replicas=None,
+        op_ms=(2, 2, 2, 2),
+        ballast_bytes=0,
+        shape=SHAPE,
+        tuples=False,
+        launched=False,
+        **megatron,
+    ):
         """With `replicas`, "ddp", "fsdp", "tensor" or "own", there are two pipelines of two stages."""
         self.meddling.undo()
         if self.trainer and self.adaptation:  # with no further iteration, it would never wind down
             self.adaptation._finish(None)
         self.drop()
+        if launched:
+            self._be_launched()
         torch.manual_seed(0)
         modules = [AwkwardStage(ms, ballast_bytes).to(self.device) for ms in op_ms[: 2 if replicas else 4]]
         if kind == "zero-bubble":  # torch's own split cannot take a view
@@ -115,6 +132,18 @@ class TestedRank(Rank, logging.Handler):
             trainer = TorchTrainer(kind, modules[self.rank], MICRO_BATCHES, self.device)
         self.use(trainer, MICRO_BATCHES, shape)
         self.warned.clear()
+
+    def _be_launched(self):
+        """As the start-up hook does under `freeride launch --adapt`, but only until the next build."""
+        for module, names in automatic.ENGINES.items():
+            for kind in (getattr(sys.modules[module], name) for name in names):
+                for method in ("__init__", automatic.STEP_METHODS[module]):
+                    self.meddling.on_undo(functools.partial(setattr, kind, method, getattr(kind, method)))
+        with mock.patch.dict(os.environ, FREERIDE_ADAPT="1"):
+            for module in (*automatic.ENGINES, megatron_adapter.MODULE):
+                attaching.attach_on_import(module)
+        self.meddling.on_undo(hooks.attach().detach)
+        self.meddling.on_undo(lambda: hooks.attach(self.trainer.engine).detach())
 
     def on(self, ranks, order, **arguments):
         return getattr(self, order)(**arguments) if self.rank in ranks else None

@@ -162,7 +162,9 @@ def test_every_process_finds_the_same_plan(monkeypatch):
 
 @pytest.mark.slow
 def test_the_benchmark_reports_gaps_and_planning_times():
-    report = json.loads(subprocess.check_output([sys.executable, ROOT / "bench/planner.py", "--cases=2", "--json"]))
+    report = json.loads(
+        subprocess.check_output([sys.executable, ROOT / "bench/planner.py", "--cases=2", "--timed-jobs=1", "--json"])
+    )
     assert len(report["cases"]) == 2
     assert report["gap_to_bound"]["adaptive"]["mean"] <= report["gap_to_bound"]["greedy"]["mean"]
     assert [row["stages"] for row in report["planning"]] == [4, 8, 64]
