@@ -1,6 +1,6 @@
 """The simulator's forecast of net gain for three published training layouts. None of them has been run.
 
-docs/cluster.md has the sources and the assumptions.
+docs/benchmarks.md has the sources and the assumptions.
 """
 
 import json
