@@ -22,7 +22,7 @@ dev: $(VENV)/.dev $(VENV)/old-deepspeed
 # The tests start hundreds of processes, and where Python may not write bytecode each would compile the package again.
 test: dev
 	@$(BIN)/python -m compileall -q freeride bench
-	$(BIN)/pytest $(if $(LANE),--lane $(LANE) --durations 10)
+	tests/run $(BIN)/pytest --durations 10 -m 'not exhaustive$(if $(SLOW),, and not slow)'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
