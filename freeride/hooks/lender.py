@@ -8,9 +8,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic_ns
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from freeride.bus import native
 from freeride.errors import FreeRideError
@@ -68,7 +69,8 @@ class Ticket:
     """Its holder is in a wait. A signal handler's exception can keep that from being ended, but drops the ticket."""
 
 
-class _HostsWait(NamedTuple):
+@dataclass(slots=True)
+class _HostsWait:
     wait: Wait
     timeline: Timeline
     ticket: weakref.ref[Ticket]
@@ -82,6 +84,7 @@ class Lender:
         self.failure: str | None = None
         self.paths = paths
         self.device = device
+        self._is_gpu = core_of(device) is None
         self._gpu: gpu.GpuQueue | None = None
         self._sites = Sites()
         self._timeline: Timeline | None = None
@@ -162,7 +165,8 @@ class Lender:
         """For a wait that blocks the host."""
         if (timeline := self._may_begin(key)) is None:
             return
-        wait, queue = Wait(self._sites[key], expected_ns), self._gpu_queue()
+        wait = Wait(self._sites[key], expected_ns)
+        queue = self._gpu_queue() if self._is_gpu else None
         if queue is None or wait.is_only_timed:
             self._hosts_wait = _HostsWait(wait, timeline, weakref.ref(ticket), key)
             timeline.arrive(wait)
@@ -229,8 +233,7 @@ class Lender:
             timeline.report_memory(wait, partial(gpu.reserved_bytes, self._gpu.index))
 
     def _gpu_queue(self) -> gpu.GpuQueue | None:
-        may_have_one = self._gpu is None and core_of(self.device) is None
-        if may_have_one and (index := gpu.torch_index_of(self.device)) is not None:
+        if self._gpu is None and (index := gpu.torch_index_of(self.device)) is not None:
             self._gpu = gpu.GpuQueue(index, self.fail)
         return self._gpu
 

@@ -1,6 +1,6 @@
 """Waits that the trainer marks itself."""
 
-import os
+import posix
 import sys
 
 from freeride.hooks import gpu, setting, signals
@@ -36,7 +36,8 @@ def marks_iterations() -> bool:
 def lender_of(device: object, user: Patches | None = None) -> Lender | None:
     """None if the hooks stay out. The lender is held until `user` is undone, or else for good."""
     # A trainer may mark a wait before it first touches CUDA.
-    key = ("default", gpu.current_gpu_index()) if device is None else device, os.environ.get("FREERIDE_DIR"), user
+    name = ("default", gpu.current_gpu_index()) if device is None else device
+    key = name, posix.environ.get(b"FREERIDE_DIR"), user  # os.environ keeps its values there, and is far slower
     if key not in _lenders:
         _lenders[key] = _acquire(device)
         if user and (lender := _lenders[key]):

@@ -53,6 +53,7 @@ class Timeline:
         self._owner = owner
         self._lock = threading.RLock()
         self._current: Wait | None = None
+        self._terms_in_page: tuple[int, ...] | None = None  # the last offer, but for its forecast
         self._anchor_ns = self._report_at_ns = 0
         self._iterations = Iterations()
         self._wake = queue.SimpleQueue[bool]()  # False ends the timer
@@ -147,8 +148,8 @@ class Timeline:
     def leave(self, wait: Wait, *, learn: bool = True) -> None:
         """It may be called again, after an exception has cut it short."""
         with self._lock:
-            had_a_lease = wait.is_open and bool(self.page.owner)
-            self._carry_out(wait, Close())
+            had_a_lease = wait.on_stream and wait.is_open and bool(self.page.owner)
+            self._close(wait)
             if self._current is wait:
                 self._current = None
             was_over, wait.is_over = wait.is_over, True
@@ -165,17 +166,24 @@ class Timeline:
             self._offer(command)
         elif isinstance(command, Revise):
             self.page.revise(command.end_ns)
-        elif isinstance(command, Close) and wait.is_open:
-            self.page.close()
-            wait.is_open = False
+        elif isinstance(command, Close):
+            self._close(wait)
         if wait.look_at_ns:
             self._wake.put(True)
 
+    def _close(self, wait: Wait) -> None:
+        if wait.is_open and self.lends:
+            self.page.close()
+            wait.is_open = False
+
     def _offer(self, offer: Offer) -> None:
         page, fields, forecast_ns = self.page, self.page.fields, offer.forecast_ns
-        fields.erratic_after_ns, fields.transfer_ns = offer.erratic_after_ns, offer.transfer_ns
-        fields.takes_turns, fields.is_notified = offer.takes_turns, offer.is_notified
-        fields.slice_us = offer.slice_ns // 1000
+        if (terms := offer[1:]) != self._terms_in_page:  # with cold caches, each field takes microseconds
+            self._terms_in_page = None
+            fields.erratic_after_ns, fields.transfer_ns = offer.erratic_after_ns, offer.transfer_ns
+            fields.takes_turns, fields.is_notified = offer.takes_turns, offer.is_notified
+            fields.slice_us = offer.slice_ns // 1000
+            self._terms_in_page = terms
         epoch = fields.word >> 32
         if open_ns := page.open(epoch, forecast_ns):
             self._send(self._encode(epoch + 1, open_ns, forecast_ns))

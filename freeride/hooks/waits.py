@@ -68,6 +68,9 @@ class Forecast(NamedTuple):
         return max(0, min(self.length_ns, self.by_ns - now_ns)) if self.by_ns else self.length_ns
 
 
+_NO_FORECAST = Forecast()
+
+
 def _is_erratic(ordered_ns: list[int]) -> bool:
     low_ns = ordered_ns[1]
     if ordered_ns[-2] - low_ns < ERRATIC_WASTE_NS:
@@ -187,13 +190,12 @@ Command = Offer | Revise | Close | None
 class Wait:
     """One that blocks the host. arrive() is called when the device, not the host, gets there."""
 
-    on_stream = False
-    start_ns = 0
-    look_at_ns = 0  # when update() is next due, if it is
-    forecast = Forecast()
-    is_open = is_over = False
-
     def __init__(self, site: Site, expected_ns: int = 0) -> None:
+        # None of these is a class attribute, since looking one up is slow when the caches are cold.
+        self.on_stream = self.is_open = self.is_over = False
+        self.start_ns = 0
+        self.look_at_ns = 0  # when update() is next due, if it is
+        self.forecast = _NO_FORECAST
         self._site = site
         self._expected_ns = expected_ns
         self._anchor_ns = 0
@@ -281,12 +283,11 @@ class StreamWait(Wait):
     that were posted earlier and are waited for later, and the bubble is closed for as long as each takes.
     """
 
-    on_stream = True
-    _slice_ns = _due_ns = 0
-    _is_a_check = False
-
     def __init__(self, site: Site, own: Sequence[Transfer], others: Sequence[Transfer], sharing: Sharing) -> None:
         super().__init__(site)
+        self.on_stream = True
+        self._slice_ns = self._due_ns = 0
+        self._is_a_check = False
         self._own = own
         self._all = [*own, *others]
         self._awaited = [each for each in own if not each.is_buffered] or own
