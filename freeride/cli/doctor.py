@@ -62,14 +62,14 @@ def _why_it_does_not_preload(library: Path, symbol: str) -> str | None:
     )
     if result.returncode == 0:
         return None
-    return result.stderr.partition("\n")[0] or "Python fails with it"
+    return result.stderr.partition("\n")[0] or "Python fails with it"  # the first line is the dynamic linker's
 
 
 def _gate() -> Finding:
     native.library()
     if not os.access(binaries.SUPERVISOR, os.X_OK):
         return Finding(False, f"{binaries.SUPERVISOR} cannot be run: {REINSTALL}")
-    if problem := _why_it_does_not_preload(binaries.GATE_LIBRARY, "cuLaunchKernel"):
+    if problem := _why_it_does_not_preload(binaries.GATE_LIBRARY, "fr_doorbell_ring"):
         return Finding(False, f"it does not load ({problem}): {REINSTALL}")
     return Finding(True, "it loads, and the agent puts it into each GPU task; nothing to do")
 

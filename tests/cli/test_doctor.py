@@ -28,6 +28,10 @@ def test_a_sound_machine_has_no_problem_and_is_left_as_it_was(stand_in_gpu, path
     assert "version 580.0, for CUDA 13" in result.stdout
 
 
+def test_a_machine_with_no_driver_has_no_problem_with_its_libraries():
+    assert not problems().keys() & {"gate", "guard"}
+
+
 @pytest.mark.parametrize(
     ("faults", "advice"),
     [

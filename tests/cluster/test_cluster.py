@@ -94,7 +94,7 @@ def agent_pid(paths):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("head_returns", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("head_returns", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_sharded_job_outlives_the_head_and_then_a_node(monkeypatch, tmp_path, head_returns):
     for name, value in (ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}).items():
         monkeypatch.setenv(name, value)

@@ -24,7 +24,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 
 @pytest.mark.parametrize(
     "python_arguments",
-    [["-c", WITH_THE_FEWEST_PAIRS], pytest.param([], marks=pytest.mark.slow)],
+    [["-c", WITH_THE_FEWEST_PAIRS], pytest.param([], marks=pytest.mark.exhaustive)],
     ids=["short", "whole"],
 )
 def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path, python_arguments):
@@ -51,7 +51,7 @@ def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path, python_arguments):
     assert next(iter(report["top_ranks"])) == "hub"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("end_signal", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_demo_leaves_nothing_behind(end_signal):
     with tempfile.TemporaryDirectory() as scratch:
@@ -114,7 +114,7 @@ def test_children_can_be_interrupted_even_from_a_background_job():
     assert child.process.returncode == -signal.SIGINT
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_latency_benchmark_reports_every_figure():
     report = json.loads(
         subprocess.check_output([sys.executable, ROOT / "bench/latency.py", "--samples", "8", "--json"])
@@ -139,7 +139,7 @@ def test_the_kernels_benchmark_does_not_hide_the_package_of_that_name(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", as_a_command], env=environment) == b"the package\n"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_harvest_benchmark_reports_its_baselines():
     command = [sys.executable, ROOT / "bench/harvest.py", "--pairs=2", "--iterations=1", "--baseline-pairs=2", "--json"]
     rows = json.loads(subprocess.check_output(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}))["rows"]

@@ -22,7 +22,7 @@ OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
     [
         (1, 4, [1, 2, 1, 2], False),
         pytest.param(1, 4, [1, 2, 1, 2], True, id="0.15.4"),
-        pytest.param(2, 3, [2, 4], False, marks=pytest.mark.slow),
+        pytest.param(2, 3, [2, 4], False, marks=pytest.mark.exhaustive),
     ],
 )
 def test_every_wait_of_1f1b_becomes_a_forecast_bubble(paths, monkeypatch, stage, micro_batches, expected_units, is_old):

@@ -15,7 +15,7 @@ from tests.hooks.test_hooks import bubbles, run_trainer
 pytestmark = pytest.mark.lane("untimed")
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 6))])
 def test_a_storm_of_signals_exceptions_and_forks_changes_nothing(agent, seed):
     command = [sys.executable, PROGRAMS / "signal_storm.py", str(seed), "6"]
     result = subprocess.run(command, env=os.environ | {"FREERIDE_DEVICE": CORE}, capture_output=True, text=True)

@@ -118,7 +118,7 @@ def test_the_wrong_file_or_model_is_refused():
     assert not Path("out.jsonl").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.lane("sleepy")
 def test_an_unmodified_fine_tuning_script_runs_in_bubbles(client, tiny_model):
     script = [sys.executable, ROOT / "examples/finetune_script.py", "--model", tiny_model, "--out", "tuned"]

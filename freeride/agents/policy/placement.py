@@ -30,7 +30,7 @@ def trainer_obstacle(device: Device) -> str | None:
 
 
 def runs_a_sibling(device: Device, task: Task) -> bool:
-    """Two shards on one device would hold the model twice, and get no more time than one."""
+    """Two tasks of one sharded job or watch would hold the model twice, and get no more time than one."""
     whole_id = task.record.request.whole_id
     return whole_id is not None and any(other.record.request.whole_id == whole_id for other in device.tasks)
 
@@ -69,7 +69,8 @@ class Placement:
                     f"{format_size(max(0, pool.room_bytes))} that the trainer leaves on {where}"
                 )
         if runs_a_sibling(device, task):
-            return f"waiting for its turn: {device.id} runs another of the shards"
+            sibling = "another of the shards" if task.record.request.shard else "the task of another path"
+            return f"waiting for its turn: {device.id} runs {sibling}"
         others = [other for other in device.tasks if other not in without]
         busy = [other for other in others if not other.placed.is_mostly_idle]
         if higher := next((other for other in busy if other.priority > task.priority), None):
