@@ -9,6 +9,7 @@
 #include "mps/client.h"
 #include "tree.h"
 
+#define MPS_DEFAULT_DIRECTORY "/tmp/nvidia-mps"
 #define MPS_PATIENCE_MS 5000
 #define MPS_RETRY_NS 1000000000u
 #define MOST_MPS_CLIENTS 1024
@@ -50,7 +51,7 @@ static bool is_member(pid_t pid) {
 static bool end_mps_clients(void) {
     static fr_mps_client clients[MOST_MPS_CLIENTS];
     const char *directory = getenv("CUDA_MPS_PIPE_DIRECTORY");
-    if (!directory) return false;
+    if (!directory) directory = MPS_DEFAULT_DIRECTORY;
     int count = fr_mps_clients(directory, MPS_PATIENCE_MS, clients, MOST_MPS_CLIENTS);
     if (count < 0) return count == FR_MPS_NO_DAEMON;
     bool all_ended = true;
