@@ -113,4 +113,8 @@ def cut(ranks: Ranks, network: Network, name: str, count: int) -> Row:
 def cuts(ranks: Ranks, network: Network, count: int) -> list[Row]:
     """Once the transfers have moved to the second interface they stay there, so that is cut only once."""
     counts = (count, 1, max(1, count // 4))
-    return [cut(ranks, network, name, times) for name, times in zip(CUTS, counts, strict=True)]
+    rows = []
+    for name, times in zip(CUTS, counts, strict=True):
+        rows.append(cut(ranks, network, name, times))
+        common.say(str(rows[-1]))
+    return rows

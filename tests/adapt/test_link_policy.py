@@ -155,6 +155,11 @@ def test_a_delay_that_comes_and_goes_causes_one_switch():
     assert switches(run([SLOW, HEALTHY, (0, 0, 50)] * 10)[0]) == [2]
 
 
+def test_a_link_that_seems_a_little_slow_once_causes_no_switch():
+    assert switches(run([(0, 4, 0), HEALTHY] * 4)[0]) == []
+    assert switches(run([(0, 4, 0)] * 4)[0]) == [3]
+
+
 def test_a_delay_that_moves_gets_a_new_plan():
     plans, times_ms = run([(0, 0, 10)] * 6 + [(80, 0, 0)] * 8, caps=lambda _: (12, 0))
     assert switches(plans) == [2, 8, 11]

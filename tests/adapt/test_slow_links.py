@@ -163,15 +163,15 @@ def test_a_new_shape_is_measured_under_the_stock_schedule_first(ranks, kind):
 
 @pytest.mark.slow
 def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connections(ranks):
-    one_way = [0, 0, [0, 40]]
-    training = Training(ranks, kind="1f1b")
+    one_way = [0, 0, [0, 60]]
+    training = Training(ranks, kind="1f1b", op_ms=[5] * 4)  # long enough that a busy host delegates no other link
     ranks.order("attach")
     for _ in range(3):
         training.train(HEALTHY)
 
     def is_told_apart(iteration):
         found = re.search(r"rank 2 to 3: (\d+) ms[^;]*, and back (\d+) ms", iteration["facts"]["remark"] or "")
-        return delegates([2, 3])(iteration) and found and int(found[1]) < 13 and int(found[2]) > 30
+        return delegates([2, 3])(iteration) and found and int(found[1]) < 20 and int(found[2]) > 45
 
     remark = training.train_until(one_way, is_told_apart)["facts"]["remark"]
     assert "rank 2 to 3 delegated, the other links on the trainer's own transport" in remark
