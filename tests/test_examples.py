@@ -30,6 +30,7 @@ def bubbles():
     return [device["bubbles"] for device in Client().status()["devices"]]
 
 
+@pytest.mark.slow
 def test_the_deepspeed_trainer_trains_the_same_with_its_line_or_with_launch_in_its_place():
     source = (ROOT / "examples/deepspeed_trainer.py").read_text()
     unedited = Path("unedited.py")
@@ -43,6 +44,7 @@ def test_the_deepspeed_trainer_trains_the_same_with_its_line_or_with_launch_in_i
         assert task.status()["state"] == "done"
 
 
+@pytest.mark.slow
 def test_the_torch_trainer_is_hooked_by_launch():
     with running_agent(["cpu:0", "cpu:1"]):
         assert len(losses(ROOT / "examples/torch_trainer.py", LAUNCH)) == 1

@@ -164,6 +164,7 @@ def test_a_task_dies_with_its_supervisor(client):
         assert finish(client, client.submit(["true"]))["state"] == "done"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("handler", "exit_code"), [("lambda *_: sys.exit(7)", 7), ("signal.SIG_IGN", -9)])
 def test_cancel_is_sigterm_then_sigkill_even_with_no_trainer(client, handler, exit_code):
     program = f"import signal, sys, time; signal.signal(signal.SIGTERM, {handler}); print('ready'); time.sleep(1000)"

@@ -78,6 +78,7 @@ def test_with_no_iterations_marked_status_says_there_is_no_budget(client):
     assert device["budget"].startswith("no budget: no iterations are marked")
 
 
+@pytest.mark.slow
 @pytest.mark.lane("alone")
 def test_a_task_that_slows_one_of_two_nodes_is_held_and_finishes_after_everything_is_killed(monkeypatch, tmp_path):
     """The second stage takes twice as long whenever the task has run since its last look, as under contention."""

@@ -23,6 +23,7 @@ def report():
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_losses_are_identical_and_nothing_is_lost_or_left_over(report, fault):

@@ -45,6 +45,7 @@ def test_an_agent_whose_folder_is_removed_starts_again_and_stays_paused(client, 
     assert len(Path("lines.txt").read_text().splitlines()) == 400
 
 
+@pytest.mark.slow
 def test_an_agent_that_has_been_replaced_lends_nothing_of_its_own_and_leaves(client, agent, paths):
     ignores_sigterm = "trap '' TERM; echo ready; while :; do sleep 0.01; done"
     with trainer() as training:
@@ -64,6 +65,7 @@ def test_an_agent_that_has_been_replaced_lends_nothing_of_its_own_and_leaves(cli
             assert second.process.poll() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", ["echo 1", "exec sleep 1000"])
 def test_under_mps_a_task_that_cannot_be_ended_is_held_until_it_can(page, tmp_path, answer):
     """The daemon is a script, which first refuses or hangs. test_protection_gpu.py has the real one."""

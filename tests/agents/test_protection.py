@@ -31,6 +31,7 @@ def advances(client, task_id, by=30):
     return eventually(lambda: task_status(client, task_id)["steps"] > before + by)
 
 
+@pytest.mark.slow
 def test_equal_tasks_share_evenly_and_a_higher_one_takes_all(client):
     with trainer():
         first = client.submit(LEDGER, "first.txt", ENDLESS)
@@ -147,6 +148,7 @@ def test_the_time_limit_counts_granted_time_only(client):
     assert (beyond["state"], beyond["reason"]) == ("failed", "reached its time limit of 0.1 s")
 
 
+@pytest.mark.slow
 def test_pause_needs_no_agent_that_answers_and_outlasts_it(paths):
     client = Client()
     with trainer():

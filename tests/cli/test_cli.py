@@ -50,6 +50,7 @@ def test_mistakes_get_one_clear_line(arguments, advice):
     assert_one_clear_line(cli(*arguments.split()), advice)
 
 
+@pytest.mark.slow
 def test_mistakes_that_only_the_agent_can_see(agent):
     for command in ("status", "wait", "logs", "cancel", "retry"):
         assert_one_clear_line(cli(command, "t404"), "`freeride status` lists them")
@@ -57,6 +58,7 @@ def test_mistakes_that_only_the_agent_can_see(agent):
     assert_one_clear_line(cli("wait", "--timeout", "0.1", cli("submit", "--", "true").stdout.strip()), "no trainer")
 
 
+@pytest.mark.slow
 def test_submit_follow_wait_and_status(agent):
     program = "import sys, time; print(sys.argv[1:]); time.sleep(0.5); print('last')"
     with trainer():

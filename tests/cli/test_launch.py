@@ -104,6 +104,7 @@ def test_the_users_own_sitecustomize_still_runs_and_nothing_is_loaded_without_a_
     assert launch(sys.executable, "-P", "-c", source, PYTHONPATH=str(tmp_path)).stdout == "True False\n"
 
 
+@pytest.mark.slow
 def test_a_plain_job_lends_its_loader_stalls_and_checkpoint_writes():
     result = launch(sys.executable, PROGRAMS / "plain_job.py")
     assert result.returncode == 0, result.stderr

@@ -160,6 +160,7 @@ def test_the_page_in_a_browser(watched):
         assert (requests, complaints) == ([watched.page.as_uri()], [])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.cpu_count() < 2, reason="each stage needs a device")
 def test_profile_sorts_the_bubbles_of_each_stage():
     command = ["--devices", "cpu:0,cpu:1", "--host-memory", "1M", "--price", "2", "--"]

@@ -93,6 +93,7 @@ def agent_pid(paths):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("head_returns", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_sharded_job_outlives_the_head_and_then_a_node(monkeypatch, tmp_path, head_returns):

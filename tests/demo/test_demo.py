@@ -22,6 +22,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "python_arguments",
     [["-c", WITH_THE_FEWEST_PAIRS], pytest.param([], marks=pytest.mark.exhaustive)],

@@ -17,6 +17,7 @@ from tests.helpers import CORE
 OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "micro_batches", "expected_units", "is_old"),
     [

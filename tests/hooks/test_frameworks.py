@@ -15,6 +15,8 @@ from freeride.demo.side_work import ENDLESS, Submitted, rmat_edges
 from freeride.system import devices
 from tests.helpers import CORE, PROGRAMS, eventually
 
+pytestmark = pytest.mark.slow
+
 DEEPSPEED = ["data-parallel", "zero-1", "bf16", "fp16", "tied", "checkpointing", "dynamic-shape"]
 VARIANTS = [
     *(f"deepspeed:{case}" for case in DEEPSPEED),

@@ -15,6 +15,7 @@ from tests.hooks.test_hooks import bubbles, run_trainer
 pytestmark = pytest.mark.lane("untimed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 6))])
 def test_a_storm_of_signals_exceptions_and_forks_changes_nothing(agent, seed):
     command = [sys.executable, PROGRAMS / "signal_storm.py", str(seed), "6"]
@@ -26,6 +27,7 @@ def test_a_storm_of_signals_exceptions_and_forks_changes_nothing(agent, seed):
     assert (seen["failure"], seen["is_left_open"], seen["still_lends"]) == (None, False, True)
 
 
+@pytest.mark.slow
 def test_torch_compile_builds_the_graphs_that_it_builds_with_no_hooks(client):
     variables = [{"FREERIDE_DEVICE": device, "GLOO_SOCKET_IFNAME": "lo"} for device in (CORE, "cpu:9999")]
     ranks = [

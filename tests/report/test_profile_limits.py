@@ -57,6 +57,7 @@ def test_a_mistyped_flag_is_not_blamed_on_the_framework():
     assert "framework" not in result.stderr and "pipeline" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_ddp_job_is_told_that_it_has_no_pipeline_and_what_is_not_watched(monkeypatch):
     monkeypatch.setenv("FREERIDE_DEVICE", CORE)
     first_lines, _ = profile(DDP_TRAINER).stdout.split("\n\n", 1)

@@ -24,6 +24,7 @@ def stored_bytes(paths):
     return b"".join(path.read_bytes() for path in paths.state.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_backlog_is_submitted_with_no_agent_and_runs_in_its_order(paths):
     client = Client()
     make = client.submit(["sh", "-c", "sleep 0.3; echo 1 2 > edges.txt; echo $TOKEN"], env={"TOKEN": "s3cret"})
@@ -65,6 +66,7 @@ def test_a_full_queue_refuses(monkeypatch):
         Client().submit(["true"])
 
 
+@pytest.mark.slow
 def test_two_nodes_on_one_state_directory_run_each_task_once(monkeypatch, tmp_path):
     monkeypatch.setenv("FREERIDE_STATE_DIR", str(tmp_path / "shared"))
     first = Client()
@@ -84,6 +86,7 @@ def test_two_nodes_on_one_state_directory_run_each_task_once(monkeypatch, tmp_pa
     assert (sorted(map(int, numbers)), len(set(pages))) == (list(range(24)), 2)
 
 
+@pytest.mark.slow
 def test_a_stopped_agent_evicts_and_run_resume_finishes_alone():
     client = Client()
     task_id = client.submit(LEDGER, "out.txt", 1500)

@@ -29,6 +29,7 @@ def tiny_model(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_batched_generation_equals_plain_transformers(monkeypatch):
     monkeypatch.setattr(models, "PREFILL_TOKENS", 12)
     prompts = ["The capital of France is", "def", "Pipeline parallel training leaves each GPU idle, because", "Zoë"]
@@ -44,6 +45,7 @@ def test_batched_generation_equals_plain_transformers(monkeypatch):
         assert line == {"id": f"r{number}", "text": tokenizer.decode(made, skip_special_tokens=True)}
 
 
+@pytest.mark.slow
 def test_embeddings_are_the_normalised_mean_and_carry_meaning():
     texts = ["A cat sits on the mat.", "A kitten is lying on a rug.", "Interest rates rose sharply.", "word " * 900]
     write_lines("text", texts)
@@ -56,6 +58,7 @@ def test_embeddings_are_the_normalised_mean_and_carry_meaning():
     assert [line.get("truncated") for line in read_lines()] == [None, None, None, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.lane("sleepy")
 def test_output_in_bubbles_equals_output_alone(backend, tiny_model):

@@ -352,7 +352,7 @@ def test_shards_write_the_same_file_and_see_a_duplicate_in_another_shard(tiny, m
     assert joined == whole
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_instruction_model_answers_as_in_transformers_alone_and_in_bubbles_across_an_eviction():
     questions = ["What is the capital of France?", "Name a colour.", "Why is the sky blue?"]
     talks = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}] for text in questions]
