@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, TextIO
 
+from freeride.system import durable
 from freeride.system.paths import Paths
 
 MAX_STATUS_BYTES = 65536
@@ -23,7 +24,7 @@ def write(path: Path, facts: dict[str, Any]) -> TextIO:
         file = on_failure.enter_context(draft.open("w"))
         fcntl.flock(file, fcntl.LOCK_EX)
         print(json.dumps(facts, allow_nan=False), file=file, flush=True)
-        draft.replace(path)
+        durable.publish(draft, path, sync_folder=False)
         on_failure.pop_all()
     return file
 

@@ -79,6 +79,13 @@ def launch(
         raise typer.Exit(NOT_RUNNABLE) from error
 
 
+def launch_again() -> None:
+    """Becomes this same Python program, under the launch that another node has passed on."""
+    command = typer.Typer(add_completion=False)
+    command.command(context_settings={"allow_interspersed_args": False})(launch)
+    command(other_nodes.arguments_to_launch_again(), standalone_mode=False)
+
+
 def _usual_gpus(options: Options) -> list[str]:
     """Other launches may see other GPUs than this one does, and a GPU with no trainer is left alone anyway."""
     visible = device_names.visible_gpus()

@@ -31,4 +31,4 @@ def arguments_to_launch_again() -> list[str]:
     described = json.loads(base64.urlsafe_b64decode(os.environ[task_environment.LAUNCH]))
     for name, value in described["variables"].items():
         os.environ.setdefault(name, value)
-    return ["launch", *described["flags"], "--", sys.executable, *sys.orig_argv[1:]]
+    return [*described["flags"], "--", sys.executable, *sys.orig_argv[1:]]

@@ -57,6 +57,19 @@ def _run_the_shadowed_one() -> None:
         spec.loader.exec_module(sys.modules[__name__])
 
 
+def _launch_on_this_node() -> None:
+    """The launch may have run on another node, and its command has started this process. See cli/other_nodes.py."""
+    node = os.uname().nodename
+    if "PYTHON_FREERIDE_LAUNCH" not in os.environ or os.environ.get("FREERIDE_LAUNCHED_ON") == node:
+        return
+    os.environ["FREERIDE_LAUNCHED_ON"] = node
+    try:
+        importlib.import_module("freeride.cli.launch").launch_again()
+    except Exception as error:
+        print(f"FreeRide lends nothing on {node}, and training goes on: {error}", file=sys.stderr)
+
+
 if __name__ == "sitecustomize":
+    _launch_on_this_node()
     sys.meta_path.insert(0, _ImportWatch())
     _run_the_shadowed_one()
