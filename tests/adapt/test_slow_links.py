@@ -12,6 +12,8 @@ from freeride.system import devices
 from freeride.system.paths import make_private
 from tests.helpers import CORE, PROGRAMS, cli, eventually
 
+pytestmark = pytest.mark.slow
+
 HEALTHY, SLOW = [0, 0, 0], [0, 0, 30]
 MOST_ITERATIONS = 40
 STOCK_IN_FLIGHT = [4, 3, 2, 1]
@@ -116,7 +118,7 @@ def test_an_injected_delay_is_a_latency_in_both_directions_that_messages_share(r
         "zero-bubble",
         "deepspeed",
         "megatron",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gpipe", "interleaved")),
+        *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("gpipe", "interleaved")),
     ],
 )
 def test_all_ranks_switch_together_and_back_and_no_bit_changes(ranks, kind):
@@ -137,7 +139,7 @@ def test_all_ranks_switch_together_and_back_and_no_bit_changes(ranks, kind):
     ("kind", "replicas"),
     [
         ("1f1b", "ddp"),
-        pytest.param("1f1b", "fsdp", marks=pytest.mark.slow),
+        pytest.param("1f1b", "fsdp", marks=pytest.mark.exhaustive),
         ("deepspeed", "own"),
         ("megatron", "tensor"),
     ],
@@ -161,7 +163,6 @@ def test_a_new_shape_is_measured_under_the_stock_schedule_first(ranks, kind):
     training.require_same_as_stock()
 
 
-@pytest.mark.slow
 def test_a_link_that_is_slow_on_the_way_back_is_found_and_outlives_broken_connections(ranks):
     one_way = [0, 0, [0, 60]]
     training = Training(ranks, kind="1f1b", op_ms=[5] * 4)  # long enough that a busy host delegates no other link
@@ -226,7 +227,7 @@ def test_no_more_is_in_flight_than_memory_allows(ranks):
 
 
 @pytest.mark.parametrize(
-    ("order", "warnings"), [pytest.param("detach", 0, marks=pytest.mark.slow), ("break_monitor", 1)]
+    ("order", "warnings"), [pytest.param("detach", 0, marks=pytest.mark.exhaustive), ("break_monitor", 1)]
 )
 def test_one_rank_that_drops_out_takes_all_back_to_the_stock_schedule(ranks, order, warnings):
     training = Training(ranks, kind="1f1b")

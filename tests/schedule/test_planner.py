@@ -160,7 +160,7 @@ def test_every_process_finds_the_same_plan(monkeypatch):
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == str(plan(job))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_reports_gaps_and_planning_times():
     report = json.loads(
         subprocess.check_output([sys.executable, ROOT / "bench/planner.py", "--cases=2", "--timed-jobs=1", "--json"])
