@@ -43,7 +43,7 @@ def assert_launched(result, other_node):
     assert (variables["FREERIDE_NOTICES"], variables["FREERIDE_ADAPT"], seen["arguments"][-1]) == ("lo", "1", "a b")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_deepspeed_with_a_hostfile(other_node, tmp_path):
     """As ssh does, this pdsh runs its command in a shell that has none of the caller's variables."""
     write(

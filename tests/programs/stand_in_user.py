@@ -35,7 +35,8 @@ def computes(kernel_us, depth, stream_count=1):
 
 def holds(gib):
     make_context()
-    print(driver.cuMemAlloc_v2(byref(c_uint64()), c_size_t(int(gib) << 30)), flush=True)
+    result = driver.cuMemAlloc_v2(byref(c_uint64()), c_size_t(int(gib) << 30))
+    os.write(1, b"%d\n" % result)  # in one piece, since tests read it as soon as anything is there
     time.sleep(1000)
 
 
