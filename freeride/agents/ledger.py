@@ -131,10 +131,12 @@ class Ledger:
         leases = []
         for owner, run in self._runs.items():
             slot = self._page.slot(owner)
-            used_ns, leased_ns = slot.used_ns, slot.leased_ns
-            if (leased_ns, used_ns) != (run.leased_ns, run.used_ns):
-                leases.append(_Lease(run, leased_ns - run.leased_ns, used_ns - run.used_ns))
-            run.leased_ns, run.used_ns = leased_ns, used_ns
+            if lent_ns := slot.leased_ns - run.leased_ns:
+                # A supervisor books time used a little late, so what does not fit is left for the next lease.
+                used_ns = min(lent_ns, slot.used_ns - run.used_ns)
+                leases.append(_Lease(run, lent_ns, used_ns))
+                run.leased_ns += lent_ns
+                run.used_ns += used_ns
         return leases
 
     def _book(self, bubble: Bubble, leases: list[_Lease]) -> None:

@@ -13,7 +13,7 @@ MAX_STATUS_BYTES = 65536
 # `freeride profile` sets this for the trainer, which then sorts its bubbles into kinds.
 PROFILE_VARIABLE = "FREERIDE_BUBBLE_PROFILE"
 FACTS = ("unhooked", "remark", "links", "schedule")
-RECORDED = ("unhooked", "stage", "census")  # for the history
+RECORDED = ("unhooked", "stage", "bubble_profile")  # for the history
 _TEXTS = FACTS[:2]
 
 

@@ -98,7 +98,6 @@ class Rank:
             return pad
 
         if self._device is None:
-            gc.freeze()  # a full collection among torch's objects takes longer than a pass
             self._trainer.wrap_compute(Patches(), padded)
 
     def _synchronise(self) -> None:

@@ -94,7 +94,7 @@ class BubbleProfile:
             for kind, lengths_ns in self._lengths_ns.items()
         }
         idle_ns = self._idle_before_ns - self._idle_at_start_ns - sum(self._unsorted_ns)
-        status.publish(self._lender.device, census={"bubble_ns": idle_ns, "kinds": kinds})
+        status.publish(self._lender.device, bubble_profile={"bubble_ns": idle_ns, "kinds": kinds})
 
 
 _profiles: dict[Lender, BubbleProfile] = {}

@@ -102,7 +102,7 @@ def _device(fields: dict[str, Any], timeline: dict[str, Any], offset_us: int) ->
     def optional(name: str, kind: Any) -> Any:
         return None if fields.get(name) is None else kind(fields[name])
 
-    profile = fields.get("census", {})  # the bubble profile's key in format 1
+    profile = fields.get("bubble_profile", fields.get("census", {}))  # the second is its key in format 1
     return Device(
         id=str(fields["id"]),
         **{name: optional(name, str) for name in ("name", "unhooked")},

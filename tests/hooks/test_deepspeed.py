@@ -41,6 +41,7 @@ def test_every_wait_of_1f1b_becomes_a_forecast_bubble(paths, monkeypatch, stage,
     ):
         pipeline.order("stand_in", seconds={"forward": unit_s, "backward": 2 * unit_s, "update": 0})
         pipeline.order("train", iterations=1, hooked=[])
+        pipeline.order("freeze_heap")  # a full collection would fill one of the waits
         pipeline.order("train", iterations=3, hooked=[stage])
         assert not Client().status()["devices"][0]["trainer"]  # it has detached
         bubbles = Page(paths.page(CORE)).bubbles_since(0)

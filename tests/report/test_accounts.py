@@ -239,6 +239,17 @@ def test_each_lease_goes_to_its_own_bubble_and_a_gap_in_the_ring_is_left_out(pag
     assert (books.totals["bubbles"], books.totals["trained_ns"]) == (4, 310 * 10**6)
 
 
+def test_time_used_that_is_booked_late_never_overfills_a_bubble(page):
+    books = ledger.Ledger(page)
+    books.begin_run(1, Record("t1", Request("name", [], "/", False), 0))
+    for number, used_ms in enumerate([0, 4, 0, 4], 1):
+        add_bubble(page, 100 * number, 2)
+        page.slot(1).leased_ns += 2 * 10**6
+        page.slot(1).used_ns += used_ms * 10**6
+        books.book_bubbles()
+    assert [bubble[3:] for bubble in books.timeline()["bubbles_us"]] == [(), (1, 2000), (1, 2000), (1, 2000)]
+
+
 def test_the_time_between_two_trainers_is_not_counted(page):
     books = ledger.Ledger(page)
     for start_ms in (1000, 900_000):
