@@ -7,6 +7,7 @@ from freeride.agents.ledger import Ledger
 from freeride.agents.policy import lending
 from freeride.agents.policy.budget import Budget
 from freeride.agents.policy.model import Trainer
+from freeride.agents.silences import Silences
 from freeride.bus import native
 from freeride.bus.page import Bubble, Page, Role
 from freeride.system.devices import core_of
@@ -17,12 +18,15 @@ USUAL_BUBBLE_SHARE = 0.2
 
 
 class DeviceAgent:
-    def __init__(self, paths: Paths, device: str, max_slowdown: float | None) -> None:
+    def __init__(
+        self, paths: Paths, device: str, max_slowdown: float | None, lend_silent_ns: int | None = None
+    ) -> None:
         self.id = device
         self.page = Page.create(paths.page(device))
         self.trainer = Trainer.ABSENT
         self.budget = Budget(max_slowdown) if max_slowdown else None
         self.ledger = Ledger(self.page)
+        self.silences = Silences(self.page, lend_silent_ns)
         self.bubble_share = 0.0
         self.page.fields.lent_ppm = self.budget.lent_ppm if self.budget else 0
         self._policy = lending.Lending(is_core=core_of(device) is not None)
@@ -33,7 +37,7 @@ class DeviceAgent:
         self._iteration_count = self._trainer_pid = self._bubble_total_ns = 0
         self._polled_ns = monotonic_ns()
         self._leaving: set[int] = set()
-        self._is_unused = False
+        self._is_unused = self._has_hooks = False
         self._free_epoch: int | None = None  # while the device is lent with no trainer
         self.is_cut_off = False  # no new trainer can find the page, so the device may be in use however it looks
 
@@ -43,6 +47,10 @@ class DeviceAgent:
         fields = self.page.fields
         self._handle(lending.BubbleSeen(*bubble[:3], monotonic_ns(), fields.erratic_after_ns, fields.transfer_ns))
         self.ledger.note_leases()
+
+    def look_for_silence(self) -> None:
+        if self.trainer is Trainer.LENDING and not self.is_cut_off and self.silences.look(monotonic_ns()):
+            self._look_at_page()
 
     def add_task(self, owner: int, gated: bool, priority: int) -> None:
         self._preemption_counts[owner] = self._used_ns[owner] = 0
@@ -97,6 +105,7 @@ class DeviceAgent:
         """Catches up with the page, which also makes up for any lost message."""
         earlier_pid, self._trainer_pid = self._trainer_pid, self.page.fields.trainer_pid
         is_new_process = earlier_pid not in (0, self._trainer_pid)
+        self.silences.find_programs()
         trainer = self._find_trainer(is_new_process)
         if self._free_epoch is not None:
             self.ledger.book_free_time()
@@ -125,11 +134,18 @@ class DeviceAgent:
         is_held = self.page.is_claimed_by_another
         # In this order, since a trainer that detaches takes the second lock before it drops the first.
         lends, has_rival = is_held(Role.TRAINER), is_held(Role.RIVAL)
+        had_hooks, self._has_hooks = self._has_hooks, lends
+        if not lends and not has_rival and self.silences.has_programs:
+            return Trainer.LENDING
         if not lends:
             return Trainer.DETACHED if has_rival or is_held(Role.FORMER) else Trainer.ABSENT
-        if is_new_process and self.trainer is Trainer.LENDING and not is_held(Role.FORMER):
+        if is_new_process and had_hooks and self.trainer is Trainer.LENDING and not is_held(Role.FORMER):
             return Trainer.ABSENT  # it was replaced between two looks
         return Trainer.SEVERAL if has_rival else Trainer.LENDING
+
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.page.fields.is_guarded) if self._has_hooks else self.silences.has_programs
 
     def _book_time(self) -> None:
         if len(self._used_ns) < 2:

@@ -13,9 +13,10 @@ def describe(node: Node, device: Device) -> dict[str, Any]:
     fields, budget = agent.page.fields, agent.budget
     estimate = budget.estimate if budget else None
     low, high = estimate.bounds() if estimate else (None, None)
+    has_iterations = bool(fields.marks_iterations) or agent.silences.has_programs
     if budget is None:
         verdict = "no budget: --max-slowdown is off"
-    elif not fields.marks_iterations:
+    elif not has_iterations:
         verdict = "no budget: no iterations are marked (see freeride.step)"
     else:
         verdict = budget.verdict()
@@ -29,13 +30,13 @@ def describe(node: Node, device: Device) -> dict[str, Any]:
         "bubbles": fields.bubble_count,
         "bubble_s": fields.bubble_total_ns / 1e9,
         "budget": verdict,
-        "max_slowdown": budget.max_slowdown if budget and fields.marks_iterations else None,
+        "max_slowdown": budget.max_slowdown if budget and has_iterations else None,
         "slowdown": estimate.slowdown if estimate else None,
         "slowdown_low": low,
         "slowdown_high": high,
-        "lent_share": budget.lent_ppm / PPM if budget and fields.marks_iterations else 1.0,
+        "lent_share": budget.lent_ppm / PPM if budget and has_iterations else 1.0,
         "trainer_peak_bytes": watch.trainer_memory.peak_bytes if watch and knows_memory else None,
         "room_bytes": max(0, watch.room_bytes) if watch and knows_memory else None,
         "sharing": node.sharing.describe(agent),
-        "guarded": has_trainer and bool(fields.is_guarded),
+        "guarded": has_trainer and agent.is_guarded,
     }

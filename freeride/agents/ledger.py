@@ -1,5 +1,6 @@
 """Adds up one device's training, bubbles and side work from its page. It does no I/O."""
 
+import statistics
 from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Ledger:
         self._tasks: dict[str, tuple[int, str, Counter[str]]] = {}
         self._runs: dict[int, _Run] = {}
         self._bubbles: deque[tuple[int, ...]] = deque(maxlen=BUBBLES_KEPT)
+        self._silences_ns: deque[int] = deque(maxlen=BUBBLES_KEPT)
         self._slices: dict[int, Counter[str]] = {}
         self._slice_ns = FIRST_SLICE_NS
         self._task_count = self._bubble_count = self._iteration_count = self._iterations_of_trainer = 0
@@ -145,6 +147,9 @@ class Ledger:
         part = self._train_until(bubble.close_ns)
         totals["bubbles"] += 1
         totals["usable_ns"] += max(0, length_ns - UNMEASURED_GATE_MARGIN_NS)
+        if bubble.is_silence:
+            totals.update(silences=1, silent_ns=length_ns)
+            self._silences_ns.append(length_ns)
         for sums in (totals, part):
             sums["bubble_ns"] += length_ns
         for run, lent_ns, used_ns in leases:
@@ -190,6 +195,7 @@ class Ledger:
         self._iterations_of_trainer += 1
         if self.totals["iterations"] == WARM_UP_ITERATIONS:
             self._warm_up = dict(self.totals)
+            self._silences_ns.clear()
         # A task on any stage slows them all. With no budget, there are no controls to compare with.
         if self._node_has_tasks and self._page.fields.lent_ppm and self._iterations_of_trainer > WARM_UP_ITERATIONS:
             self._meter.add(iteration)
@@ -221,7 +227,10 @@ class Ledger:
             {"id": task_id, "number": number, "name": name, "totals": dict(totals)}
             for task_id, (number, name, totals) in self._tasks.items()
         ]
-        return {"totals": dict(self.totals), "warm_up": self._warm_up, "tasks": tasks}
+        described = {"totals": dict(self.totals), "warm_up": self._warm_up, "tasks": tasks}
+        if lengths_ns := self._silences_ns:
+            described["silences"] = {"median_ns": statistics.median_high(lengths_ns), "longest_ns": max(lengths_ns)}
+        return described
 
     def timeline(self) -> dict[str, Any]:
         """A bubble is its start, its length, the training before it, then pairs of a task's number and time used."""

@@ -25,6 +25,7 @@ from freeride.store.records import Memory, Record, State
 from freeride.system import devices, host_memory
 
 POLL_INTERVAL_S = 0.25
+SILENCE_INTERVAL_S = 0.02
 SCAN_INTERVAL_S = 1.0
 SAVE_PROGRESS_EVERY_S = 30.0
 
@@ -40,8 +41,11 @@ class Node:
         self.sharing = sharing
         self.store_worker = StoreWorker(Store(paths.state))
         self.host = host_memory.Gauge()
-        self.agents = {device: DeviceAgent(paths, device, options.max_slowdown) for device in device_ids}
         gpus = [device for device in device_ids if devices.core_of(device) is None]
+        self.agents = {
+            device: DeviceAgent(paths, device, options.max_slowdown, options.lend_silent_ns if device in gpus else None)
+            for device in device_ids
+        }
         self.watches = {gpu: GpuWatch(self.agents[gpu], options, sharing, paths) for gpu in gpus}
         self._unused_clocks: dict[str, UnusedClock] = {}
         self._core_watches: dict[str, CoreWatch] = {}
@@ -91,6 +95,12 @@ class Node:
                 core_watch.look(has_tasks=bool(self.scheduler.devices[core].tasks))
             self.poll()
             await asyncio.sleep(POLL_INTERVAL_S)
+
+    async def keep_looking_for_silence(self) -> None:
+        while self.watches:
+            for gpu in self.watches:
+                self.agents[gpu].look_for_silence()
+            await asyncio.sleep(SILENCE_INTERVAL_S)
 
     async def keep_scanning(self) -> None:
         while True:

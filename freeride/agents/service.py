@@ -120,6 +120,8 @@ async def _serve(
                 group.create_task(control.serve(paths, functools.partial(requests.answer, node)))
                 group.create_task(node.keep_polling())
                 group.create_task(node.keep_scanning())
+                if options.lend_silent_ns:
+                    group.create_task(node.keep_looking_for_silence())
                 if options.cluster_address:
                     group.create_task(membership.keep(node, options.cluster_address))
                 if launched:

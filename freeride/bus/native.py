@@ -15,6 +15,8 @@ PREEMPTION_RING = 128
 ITERATION_RING = 512
 GPU_USERS = 32
 LANES = 256
+PROGRAMS = 32
+FIRST_PROGRAM_LOCK = 16
 OWNER_BITS = 4
 MARK_KIND_BITS = 3
 NOBODY = 0
@@ -29,7 +31,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class BubbleFields(ctypes.Structure):
-    _fields_ = _fields(c_uint64, "epoch open_ns forecast_ns close_ns")
+    _fields_ = _fields(c_uint64, "epoch open_ns forecast_ns close_ns is_silence")
 
 
 class PreemptionFields(ctypes.Structure):
@@ -42,6 +44,10 @@ class IterationFields(ctypes.Structure):
 
 class GpuUserFields(ctypes.Structure):
     _fields_ = _fields(c_uint64, "pid bytes")
+
+
+class ProgramFields(ctypes.Structure):
+    _fields_ = _fields(c_uint64, "pid idle_since_ns")
 
 
 class LaneFields(ctypes.Structure):
@@ -71,11 +77,12 @@ class PageFields(ctypes.Structure):
         *_fields(c_uint64, "longest_ns usual_ns shares_mps extended_epoch extended_end_ns forecast_end_ns"),
         *_fields(c_uint64, "erratic_after_ns transfer_ns takes_turns slice_us is_notified time_slices"),
         *_fields(c_uint64, "next_control control_at_bubble_ns is_guarded memory_wanted_until_ns memory_requests"),
-        *_fields(c_uint64, "bubble_count bubble_total_ns"),
+        *_fields(c_uint64, "silent_after_ns silent_epoch silent_total_ns bubble_count bubble_total_ns"),
         *_fields(c_uint64, "control_until_ns iteration_count marks_iterations trainer_pid"),
         *_fields(c_uint64, "reserved_bytes peak_reserved_bytes"),
         ("bubbles", BubbleFields * BUBBLE_RING),
         ("iterations", IterationFields * ITERATION_RING),
+        ("programs", ProgramFields * PROGRAMS),
         ("slots", SlotFields * SLOTS),
     )
 
@@ -86,6 +93,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_doorbell_ring": (None, [c_void_p]),
     "fr_open": (c_uint64, [c_void_p, c_uint32, c_uint64]),
     "fr_open_free_device": (None, [c_void_p]),
+    "fr_open_silence": (c_uint64, [c_void_p]),
+    "fr_end_silence": (None, [c_void_p]),
     "fr_announce": (None, [c_void_p]),
     "fr_revise": (None, [c_void_p, c_uint64]),
     "fr_close": (c_uint64, [c_void_p]),

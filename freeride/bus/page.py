@@ -36,6 +36,7 @@ class Bubble(NamedTuple):
     open_ns: int
     forecast_ns: int
     close_ns: int
+    is_silence: bool = False
 
 
 class Preemption(NamedTuple):
@@ -82,6 +83,8 @@ class Page:
         # The C functions of the same names, bound to this page. They are on the trainer's path.
         self.open = functools.partial(core.fr_open, pointer)
         self._open_free_device = functools.partial(core.fr_open_free_device, pointer)
+        self.open_silence = functools.partial(core.fr_open_silence, pointer)
+        self.end_silence = functools.partial(core.fr_end_silence, pointer)
         self.announce = functools.partial(core.fr_announce, pointer)
         self.revise = functools.partial(core.fr_revise, pointer)
         self.close = functools.partial(core.fr_close, pointer)
@@ -105,7 +108,7 @@ class Page:
         page.path = path
         return page
 
-    def claim(self, role: Role) -> bool:
+    def claim(self, role: Role | int) -> bool:
         kind = fcntl.F_RDLCK if role in (Role.RIVAL, Role.FORMER) else fcntl.F_WRLCK
         try:
             fcntl.fcntl(self._locks, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, role, 1, 0))
@@ -113,11 +116,22 @@ class Page:
             return False
         return True
 
-    def give_up(self, role: Role) -> None:
+    def give_up(self, role: Role | int) -> None:
         fcntl.fcntl(self._locks, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, role, 1, 0))
 
     def is_claimed_by_another(self, role: Role) -> bool:
         return _is_claimed(self._locks.fileno(), role)
+
+    def program_pids(self) -> list[int]:
+        """For the agent: the launched processes whose guards watch for silence. The entries of the dead are freed."""
+        pids = []
+        for lock, program in enumerate(self.fields.programs, native.FIRST_PROGRAM_LOCK):
+            if program.pid and self.claim(lock):
+                program.pid = program.idle_since_ns = 0
+                self.give_up(lock)
+            elif program.pid:
+                pids.append(program.pid)
+        return pids
 
     def resign(self) -> None:
         """Gives up every role. The mapping stays until this object goes."""
@@ -209,4 +223,4 @@ class Page:
 
     def _bubble(self, index: int) -> Bubble:
         entry = self.fields.bubbles[index % native.BUBBLE_RING]
-        return Bubble(entry.epoch, entry.open_ns, entry.forecast_ns, entry.close_ns)
+        return Bubble(entry.epoch, entry.open_ns, entry.forecast_ns, entry.close_ns, bool(entry.is_silence))

@@ -1,5 +1,6 @@
 """`freeride launch`. It becomes the training command, so signals and the exit status need no passing on."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ import typer
 
 from freeride.agents import launches
 from freeride.agents.options import Options
+from freeride.bus.page import Page, Role
 from freeride.cli import node_commands, other_nodes, output
 from freeride.cli.task_commands import Address
 from freeride.cluster import address as cluster_address
@@ -33,6 +35,7 @@ def launch(
     metrics_port: node_commands.MetricsPort = None,
     address: Address = None,
     lend_unused: node_commands.LendUnused = "off",
+    lend_silent: node_commands.LendSilent = "off",
     adapt: Annotated[
         bool,
         typer.Option("--adapt", help="Change the pipeline's schedule while a link is slow, as attach(adapt=True)."),
@@ -45,7 +48,13 @@ def launch(
     Example: freeride launch -- torchrun --nproc-per-node 4 train.py
     """
     options = node_commands.agent_options(
-        max_slowdown, reserve, sharing, metrics_port=metrics_port, address=address or "", lend_unused=lend_unused
+        max_slowdown,
+        reserve,
+        sharing,
+        metrics_port=metrics_port,
+        address=address or "",
+        lend_unused=lend_unused,
+        lend_silent=lend_silent,
     )
     device_ids = _readable(devices.split(",")) if devices else None
     if shutil.which(command[0]) is None:
@@ -58,7 +67,7 @@ def launch(
         if adapt:
             os.environ["FREERIDE_ADAPT"] = "1"
         flags = [f"--max-slowdown={max_slowdown}", f"--reserve={reserve}", f"--sharing={sharing}"]
-        flags += [f"--address={_usable(address)}", f"--lend-unused={lend_unused}"]
+        flags += [f"--address={_usable(address)}", f"--lend-unused={lend_unused}", f"--lend-silent={lend_silent}"]
         if metrics_port:
             flags.append(f"--metrics-port={metrics_port}")
         is_usual = options == node_commands.agent_options("1%", "0", node_commands.Sharing.ISOLATED) and not devices
@@ -67,6 +76,8 @@ def launch(
             _join(paths, [*flags, f"--devices={','.join(served)}"] if served else flags, is_usual)
         other_nodes.pass_on([*flags, f"--devices={devices}"] if devices else flags, paths)
         _preload_the_guard(paths)
+        if options.lend_silent_ns or _agent_lends_silence(paths):
+            os.environ[task_environment.SILENCE] = "1"
         if options.use_mps:
             mps.join(paths.mps)
         _put_the_hooks_on_the_path()
@@ -122,6 +133,17 @@ def _preload_the_guard(paths: Paths) -> None:
     others = [path for path in task_environment.preloaded(os.environ) if path != str(library)]
     os.environ["LD_PRELOAD"] = ":".join([*others, str(library)])
     os.environ[task_environment.GUARD] = str(paths.live)
+
+
+def _agent_lends_silence(paths: Paths) -> bool:
+    for path in paths.live.glob("GPU-*.page"):
+        with contextlib.suppress(OSError, FreeRideError):
+            page = Page(path)
+            lends = bool(page.fields.silent_after_ns) and page.is_claimed_by_another(Role.AGENT)
+            page.resign()
+            if lends:
+                return True
+    return False
 
 
 def _usable(address: str | None) -> str:

@@ -21,6 +21,8 @@ from freeride.errors import FreeRideError, NoAgent
 from freeride.system.paths import Paths
 from freeride.units import parse_duration_s, parse_share, parse_size_bytes
 
+SHORTEST_SILENCE_S = 0.05
+
 
 class Backend(enum.StrEnum):
     CPU = "cpu"
@@ -47,6 +49,12 @@ LendUnused = Annotated[
     str,
     typer.Option(metavar="DURATION", help="Run tasks at full speed on a device that no program has used for so long."),
 ]
+LendSilent = Annotated[
+    str,
+    typer.Option(
+        metavar="DURATION", help="Lend a launched program's GPU once it has been idle so long, such as 200ms."
+    ),
+]
 MetricsPort = Annotated[
     str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there; by default on loopback.")
 ]
@@ -59,6 +67,14 @@ def _metrics_address(text: str) -> tuple[str, int]:
     return match[1] or "127.0.0.1", int(match[2])
 
 
+def _silence_ns(text: str) -> int | None:
+    if text == "off":
+        return None
+    if (silence_s := parse_duration_s(text)) < SHORTEST_SILENCE_S:
+        raise FreeRideError(f"--lend-silent takes 50ms or more, or off: a pause of {text} may be a part of any step")
+    return int(silence_s * 1e9)
+
+
 def agent_options(
     max_slowdown: str,
     reserve: str,
@@ -67,6 +83,7 @@ def agent_options(
     metrics_port: str | None = None,
     address: str | None = "",
     lend_unused: str = "off",
+    lend_silent: str = "off",
 ) -> Options:
     if lend_unused != "off" and sharing is Sharing.MPS:
         raise FreeRideError("--lend-unused needs --sharing isolated: MPS hides who uses a GPU")
@@ -74,6 +91,7 @@ def agent_options(
         max_slowdown=None if max_slowdown == "off" else parse_share(max_slowdown),
         reserve_bytes=0 if reserve.rstrip("KMGTkmgt") == "0" else parse_size_bytes(reserve),
         lend_unused_ns=None if lend_unused == "off" else int(parse_duration_s(lend_unused) * 1e9),
+        lend_silent_ns=_silence_ns(lend_silent),
         use_mps=sharing is Sharing.MPS,
         for_launches=for_launches,
         cluster_address=cluster_address.chosen(address),
@@ -89,6 +107,7 @@ def agents(
     metrics_port: MetricsPort = None,
     address: Address = None,
     lend_unused: LendUnused = "off",
+    lend_silent: LendSilent = "off",
     for_launches: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run this node's agent, until Ctrl-C or SIGTERM.
@@ -97,7 +116,9 @@ def agents(
     """
     from freeride.agents import service
 
-    options = agent_options(max_slowdown, reserve, sharing, for_launches, metrics_port, address, lend_unused)
+    options = agent_options(
+        max_slowdown, reserve, sharing, for_launches, metrics_port, address, lend_unused, lend_silent
+    )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     service.run(None if devices is None else devices.split(","), options)
 

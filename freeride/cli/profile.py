@@ -18,6 +18,7 @@ from freeride.system import devices as device_names
 from freeride.system.paths import Paths
 from freeride.units import parse_size_bytes
 
+SILENCE = "200ms"
 STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 PASSED_ON = STOPPING | {signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_THE_KERNEL = 0x80
@@ -50,7 +51,7 @@ def profile(
     for device in served:
         device_names.require_present(device)
     with private_directory():
-        with running_agent(served, "--max-slowdown=off"):
+        with running_agent(served, "--max-slowdown=off", f"--lend-silent={SILENCE}"):
             exit_code, was_stopped = _train(command, as_json)
         found, _ = history_reader.load(history_writer.folder(Paths.from_environment().state))
     failure = exit_code if exit_code and not was_stopped else None

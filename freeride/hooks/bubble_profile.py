@@ -9,11 +9,18 @@ from time import monotonic
 from freeride.bus.trainer_status import PROFILE_VARIABLE
 from freeride.hooks import status
 from freeride.hooks.lender import Lender
+from freeride.hooks.timeline import Timeline
 
 IS_WANTED = bool(os.environ.get(PROFILE_VARIABLE))
 WARM_UP_BATCHES = 2
 LENGTHS_KEPT = 256
 PUBLISH_EVERY_S = 0.25
+
+
+def _waited_ns(timeline: Timeline) -> int:
+    """The agent counts the silences."""
+    fields = timeline.page.fields
+    return int(fields.bubble_total_ns - fields.silent_total_ns)
 
 
 class BubbleProfile:
@@ -36,7 +43,7 @@ class BubbleProfile:
         self._trains, self._has_computed, self._has_turned = trains, False, False
         self._batches += 1
         if self._batches == WARM_UP_BATCHES + 1 and (timeline := self._lender.timeline()):
-            self._lender.then(lambda: self._start_again(timeline.page.fields.bubble_total_ns))
+            self._lender.then(lambda: self._start_again(_waited_ns(timeline)))
 
     def compute(self, *, is_backward: bool) -> None:
         """A wait's kind is known only once the work after it is."""
@@ -46,11 +53,11 @@ class BubbleProfile:
 
     def before_wait(self) -> None:
         if timeline := self._lender.timeline():
-            self._lender.then(lambda: setattr(self, "_idle_before_ns", timeline.page.fields.bubble_total_ns))
+            self._lender.then(lambda: setattr(self, "_idle_before_ns", _waited_ns(timeline)))
 
     def after_wait(self, kind: str | None = None) -> None:
         if timeline := self._lender.timeline():
-            self._lender.then(lambda: self._measure(timeline.page.fields.bubble_total_ns, kind))
+            self._lender.then(lambda: self._measure(_waited_ns(timeline), kind))
 
     def _sort_as(self, kind: str) -> None:
         self._lender.then(partial(self._sort, kind if self._trains else "evaluation"))

@@ -54,7 +54,7 @@ class Timeline:
         self._lock = threading.RLock()
         self._current: Wait | None = None
         self._terms_in_page: tuple[int, ...] | None = None  # the last offer, but for its forecast
-        self._anchor_ns = self._report_at_ns = 0
+        self._anchor_ns = self._report_at_ns = self._next_epoch = 0
         self._iterations = Iterations()
         self._wake = queue.SimpleQueue[bool]()  # False ends the timer
         self._socket = events.connect_publisher(paths.events_endpoint)
@@ -178,13 +178,15 @@ class Timeline:
 
     def _offer(self, offer: Offer) -> None:
         page, fields, forecast_ns = self.page, self.page.fields, offer.forecast_ns
-        if (terms := offer[1:]) != self._terms_in_page:  # with cold caches, each field takes microseconds
+        terms, epoch = offer[1:], fields.word >> 32
+        # With cold caches, each field takes microseconds. A silence since the last offer has overwritten them.
+        if terms != self._terms_in_page or epoch != self._next_epoch:
             self._terms_in_page = None
             fields.erratic_after_ns, fields.transfer_ns = offer.erratic_after_ns, offer.transfer_ns
             fields.takes_turns, fields.is_notified = offer.takes_turns, offer.is_notified
             fields.slice_us = offer.slice_ns // 1000
             self._terms_in_page = terms
-        epoch = fields.word >> 32
+        self._next_epoch = epoch + 2
         if open_ns := page.open(epoch, forecast_ns):
             self._send(self._encode(epoch + 1, open_ns, forecast_ns))
             page.announce()

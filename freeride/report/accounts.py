@@ -76,6 +76,7 @@ def _account(devices: Sequence[Counter[str]], terms: Terms) -> dict[str, Any]:
         "iterations": totals["iterations"],
         "bubbles": totals["bubbles"],
         "bubble_s": totals["bubble_ns"] / 1e9,
+        "silent_s": totals["silent_ns"] / 1e9,
         "bubble_share": ratio(totals["bubble_ns"], trained_ns),
         "lent_s": totals["lent_ns"] / 1e9,
         "used_s": totals["used_ns"] / 1e9,

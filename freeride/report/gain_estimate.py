@@ -16,6 +16,7 @@ KINDS = {
     "evaluation": "in an evaluation batch",
     "loader": "waiting for data",
     "checkpoint": "writing a checkpoint",
+    "silent": "the GPU had no work, for any other reason; lent with --lend-silent",
     "other": "marked with freeride.bubble(), or not sorted",
 }
 LEAST_OTHER_SHARE = 0.001
@@ -31,7 +32,17 @@ class Size:
     host_bytes: int | None = None
 
 
-def _kinds(device: Device, bubble_share: float) -> list[dict[str, Any]]:
+def _kinds(device: Device, totals: Counter[str], bubble_share: float) -> list[dict[str, Any]]:
+    if not totals["silences"]:
+        return _hooked_kinds(device, bubble_share)
+    silent_share = bubble_share * totals["silent_ns"] / totals["bubble_ns"]
+    silent = {"kind": "silent", "count": totals["silences"], "share": silent_share}
+    silent |= {f"{name}_ms": device.silences[f"{name}_ns"] / 1e6 or None for name in ("median", "longest")}
+    has_hooked = totals["bubbles"] > totals["silences"]
+    return [*(_hooked_kinds(device, bubble_share - silent_share) if has_hooked else []), silent]
+
+
+def _hooked_kinds(device: Device, bubble_share: float) -> list[dict[str, Any]]:
     """The trainer's last count is a little older than the agent's, so only its proportions are used."""
     sorted_ns = sum(counts["total_ns"] for counts in device.kinds.values())
     whole_ns = max(device.sorted_ns, sorted_ns)
@@ -39,8 +50,11 @@ def _kinds(device: Device, bubble_share: float) -> list[dict[str, Any]]:
         lengths_ms = sorted(bubble.length_us / 1e3 for bubble in device.bubbles)
         if not lengths_ms:
             return []
-        lengths = {"median_ms": lengths_ms[len(lengths_ms) // 2], "longest_ms": lengths_ms[-1]}
-        return [{"kind": "other", "count": device.totals["bubbles"], "share": bubble_share} | lengths]
+        lengths: dict[str, float | None] = {"median_ms": lengths_ms[len(lengths_ms) // 2], "longest_ms": lengths_ms[-1]}
+        if device.totals["silences"]:
+            lengths = dict.fromkeys(lengths)  # the timeline does not say which bubbles were silences
+        count = device.totals["bubbles"] - device.totals["silences"]
+        return [{"kind": "other", "count": count, "share": bubble_share} | lengths]
     kinds = [
         {"kind": kind, "count": counts["count"], "share": bubble_share * counts["total_ns"] / whole_ns}
         | {"median_ms": counts["median_ns"] / 1e6, "longest_ms": counts["longest_ns"] / 1e6}
@@ -82,7 +96,7 @@ def _device(device: Device, size: Size, price: float | None, has_failed: bool) -
         "bubbles": totals["bubbles"],
         "bubble_s": totals["bubble_ns"] / 1e9,
         "bubble_share": bubble_share,
-        "kinds": _kinds(device, bubble_share),
+        "kinds": _kinds(device, totals, bubble_share),
         "trainer_peak_bytes": device.trainer_peak_bytes,
         "room_bytes": device.room_bytes,
         "host_room_bytes": device.host_room_bytes,

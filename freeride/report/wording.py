@@ -104,6 +104,10 @@ def _headline(total: dict[str, Any], unit: str) -> list[str]:
         lines.append(f"Cost: {'no side task ran' if total['slowdown'] is None else cost}.")
         if total["slowdown"] is not None and total["net_gain_hours_low"] < 0 < total["net_gain_hours_high"]:
             lines.append("It is too early to tell a gain from a loss: the interval narrows as the training goes on.")
+    if total["silent_s"]:
+        lines.append(
+            f"Of the idle time, {duration(total['silent_s'])} was silence: the GPU had no work, in no known wait."
+        )
     if total["untrained_used_s"]:
         spent = duration(total["untrained_used_s"])
         lines.append(f"Of the side work, {spent} ran with no trainer. That counts in the hours, and in no percentage.")
@@ -179,6 +183,12 @@ def limits_of_profile(profile: dict[str, Any], failure: int | None) -> list[str]
         lines.append("No pipeline was found, though one can be missed in so short a run.")
     else:
         lines.append("No pipeline was found.")
+    if any(core_of(device["id"]) is None for device in devices):
+        return [
+            *lines,
+            "Watched: waits for a DataLoader, writes of checkpoints, freeride.bubble(), and a GPU's longer silences.",
+            "Not watched: waits for other ranks, as in DDP's all-reduce or FSDP's gathers, and short host work.",
+        ]
     return [
         *lines,
         "Watched: waits for a DataLoader, writes of checkpoints, and waits that are marked with freeride.bubble().",

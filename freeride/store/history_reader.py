@@ -61,6 +61,7 @@ class Device:
     warm_up: Counter[str]
     sorted_ns: int  # the bubble time that the trainer's bubble profile covers
     kinds: dict[str, Counter[str]]
+    silences: Counter[str]  # their median and longest length
     tasks: list[Work]
     bubbles: list[Bubble]
     slices: list[Slice]
@@ -111,6 +112,7 @@ def _device(fields: dict[str, Any], timeline: dict[str, Any], offset_us: int) ->
         warm_up=_counts(fields["warm_up"]),
         sorted_ns=int(profile.get("bubble_ns", 0)),
         kinds={kind: _counts(counts) for kind, counts in profile.get("kinds", {}).items()},
+        silences=_counts(fields.get("silences", {})),
         tasks=[Work(str(t["id"]), int(t["number"]), str(t["name"]), _totals(t["totals"])) for t in fields["tasks"]],
         bubbles=[_bubble(offset_us, *each) for each in timeline.get("bubbles_us", [])],
         slices=[Slice(*map(int, each)) for each in timeline.get("slices_ns", [])],

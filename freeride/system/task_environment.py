@@ -20,6 +20,7 @@ OVERRUNS = "FREERIDE_OVERRUNS"
 SHARING = "FREERIDE_SHARING"
 RUN = "FREERIDE_RUN"
 GUARD = "FREERIDE_GUARD"  # a launched trainer's: the directory in which its guard finds the pages
+SILENCE = "FREERIDE_GUARD_SILENCE"  # 1 has its guard watch for silence
 # A launched command's. DeepSpeed hands every variable whose name begins with PYTHON to its other nodes.
 LAUNCH = "PYTHON_FREERIDE_LAUNCH"
 LAUNCHED_ON = "FREERIDE_LAUNCHED_ON"
@@ -31,7 +32,7 @@ _LAUNCHER = re.compile(
     r"|(TORCHELASTIC|OMPI|PMI|PMIX|MV2_COMM_WORLD)_.*|SLURM_(PROCID|LOCALID|NODEID|NTASKS.*|NPROCS)|FREERIDE_DEVICE"
 )
 _OURS = {PAGE, OWNER, TASK_DIR, ATTEMPT, BACKEND, GATED, ERROR_FILE, CHECKPOINT_DIR}
-_OURS |= {OVERRUNS, SHARING, RUN, SHARD, SHARDS_DIR, GUARD, LAUNCH, LAUNCHED_ON}
+_OURS |= {OVERRUNS, SHARING, RUN, SHARD, SHARDS_DIR, GUARD, SILENCE, LAUNCH, LAUNCHED_ON}
 
 
 def inheritable(environment: Mapping[str, str]) -> dict[str, str]:

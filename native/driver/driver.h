@@ -53,6 +53,13 @@ typedef struct {
     unsigned attribute_count;
 } CUlaunchConfig;
 
+/* The start of the driver's CUDA_LAUNCH_PARAMS. */
+typedef struct {
+    CUfunction kernel;
+    unsigned grid[3], block[3], shared_bytes;
+    CUstream stream;
+} CUdeviceLaunch;
+
 /* The start of the driver's structure. */
 typedef struct {
     int type, handle_types, location_type, location_id;
@@ -74,15 +81,28 @@ void driver_note_unknown_call(const char *base);
         call_ ? call_(__VA_ARGS__) : CUDA_ERROR_NOT_FOUND;                              \
     })
 
+static inline bool driver_has_primary_context(int device) {
+    unsigned flags;
+    int active = 1;
+    DRIVER(cuDevicePrimaryCtxGetState, (int, unsigned *, int *), device, &flags, &active);
+    return active;
+}
+
 /* One of our exports. `base` is the name that cuGetProcAddress knows it by. */
 typedef struct {
     const char *name, *base;
     int since_version, per_thread;
     any_function wrapper;
+    bool (*is_wanted)(void); /* NULL is always */
 } __attribute__((aligned(32))) hook;
+
+/* A file whose wrappers serve one option defines this first. Without the option, look-ups find the driver's own. */
+#ifndef HOOKS_ARE_WANTED
+#define HOOKS_ARE_WANTED NULL
+#endif
 
 #define REGISTER_HOOK(name, base, since_version, per_thread)                 \
     __attribute__((used, section("freeride_hooks"))) static hook hook_##name = { \
-        #name, #base, since_version, per_thread, (any_function)name}
+        #name, #base, since_version, per_thread, (any_function)name, HOOKS_ARE_WANTED}
 
 #endif

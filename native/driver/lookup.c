@@ -26,10 +26,12 @@ any_function driver_function(_Atomic any_function *cache, const char *name) {
     return driver ? *cache = (any_function)real_dlsym()(driver, name) : NULL;
 }
 
+static bool is_wanted(const hook *entry) { return !entry->is_wanted || entry->is_wanted(); }
+
 static const hook *hook_named(const char *name) {
     if (name[0] != 'c' || name[1] != 'u') return NULL;
     for (const hook *entry = __start_freeride_hooks; entry < __stop_freeride_hooks; entry++)
-        if (!strcmp(entry->name, name)) return entry;
+        if (!strcmp(entry->name, name)) return is_wanted(entry) ? entry : NULL;
     return NULL;
 }
 
@@ -62,7 +64,7 @@ static void substitute(const char *base, void **function, int version, uint64_t 
     bool per_thread = flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
     const hook *best = NULL;
     for (const hook *entry = __start_freeride_hooks; entry < __stop_freeride_hooks; entry++) {
-        if (strcmp(entry->base, base) || version < entry->since_version) continue;
+        if (strcmp(entry->base, base) || version < entry->since_version || !is_wanted(entry)) continue;
         if (entry->per_thread && !per_thread) continue;
         if (!best || entry->since_version + entry->per_thread > best->since_version + best->per_thread) best = entry;
     }

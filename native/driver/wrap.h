@@ -31,4 +31,11 @@
     WRAP_FORM(base##abi, base, since, false, parameters, __VA_ARGS__)
 #define WRAP_PLAIN(...) WRAP_PLAIN_SINCE(FIRST_VERSION, __VA_ARGS__)
 
+/* For a call whose parameters are all integers or pointers, and at most eleven. The calling convention lets a function
+ * be given more than it takes, so one list of parameters forwards them all. */
+#define ANY                                                                                                  \
+    (uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e, uintptr_t f, uintptr_t g, uintptr_t h, \
+     uintptr_t i, uintptr_t j, uintptr_t k)
+#define ALL (a, b, c, d, e, f, g, h, i, j, k)
+
 #endif

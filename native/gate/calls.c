@@ -52,14 +52,8 @@ WRAP_PLAIN_SINCE(0, cuLaunchGrid, , (CUfunction kernel, int width, int height),
 WRAP_PLAIN_SINCE(0, cuLaunchGridAsync, , (CUfunction kernel, int width, int height, CUstream stream),
                  GATED(stream, GATE_UNTIMED, (kernel, width, height, stream)));
 
-typedef struct {
-    CUfunction kernel;
-    unsigned grid[3], block[3], shared_bytes;
-    CUstream stream;
-} device_launch;
-
 /* A task sees one GPU, so the list has one entry. */
-WRAP_PLAIN(cuLaunchCooperativeKernelMultiDevice, , (device_launch *list, unsigned count, unsigned flags),
+WRAP_PLAIN(cuLaunchCooperativeKernelMultiDevice, , (CUdeviceLaunch *list, unsigned count, unsigned flags),
            if (!list || !count) return real(list, count, flags);
            GATED(list->stream, GATE_UNTIMED, (list, count, flags)));
 

@@ -93,19 +93,12 @@ static void after_context(CUresult result) {
     result = real arguments;                                      \
     after_context(result);
 
-static bool has_primary_context(int device) {
-    unsigned flags;
-    int active = 1;
-    DRIVER(cuDevicePrimaryCtxGetState, (int, unsigned *, int *), device, &flags, &active);
-    return active;
-}
-
 WRAP_PLAIN(cuDevicePrimaryCtxRetain, , (CUcontext *context, int device),
-           if (has_primary_context(device)) return real(context, device);
+           if (driver_has_primary_context(device)) return real(context, device);
            MAKE_CONTEXT((context, device)));
 /* It lives in the primary context, and makes that if need be. */
 WRAP_PLAIN(cuGreenCtxCreate, , (void *context, void *resources, int device, unsigned flags),
-           if (has_primary_context(device)) return real(context, resources, device, flags);
+           if (driver_has_primary_context(device)) return real(context, resources, device, flags);
            MAKE_CONTEXT((context, resources, device, flags)));
 WRAP_PLAIN(cuCtxCreate, _v2, (CUcontext *context, unsigned flags, int device), MAKE_CONTEXT((context, flags, device)));
 WRAP_PLAIN_SINCE(11040, cuCtxCreate, _v3, (CUcontext *context, void *affinities, int count, unsigned flags, int device),

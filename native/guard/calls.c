@@ -1,6 +1,7 @@
 /* The driver calls that can run out of GPU memory. Each is made again once side tasks have given theirs up. */
 #include "driver/wrap.h"
 #include "guard.h"
+#include "silence.h"
 
 #define AGAIN_IF_FULL(on_device, size_bytes, arguments)                                  \
     result = real arguments;                                                             \
@@ -10,17 +11,13 @@
         guard_finish(&request);                                                          \
     }
 
-/* Every parameter of these calls is an integer or a pointer, and none has more than eleven. The calling convention
- * lets a function be given more than it takes, so one list of parameters forwards them all. */
-#define ANY                                                                                                  \
-    (uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e, uintptr_t f, uintptr_t g, uintptr_t h, \
-     uintptr_t i, uintptr_t j, uintptr_t k)
-#define FORWARD(device, bytes) AGAIN_IF_FULL(device, bytes, (a, b, c, d, e, f, g, h, i, j, k))
+#define FORWARD(device, bytes) AGAIN_IF_FULL(device, bytes, ALL)
 
 #define GUARD_SINCE(since, base, abi) WRAP_PLAIN_SINCE(since, base, abi, ANY, FORWARD(GUARD_CURRENT_DEVICE, 0))
 #define GUARD(base) GUARD_SINCE(0, base, )
 #define GUARD_V2(base) GUARD_SINCE(FIRST_VERSION, base, _v2)
 #define GUARD_ON_STREAM(base) WRAP(base, , _ptsz, ANY, FORWARD(GUARD_CURRENT_DEVICE, 0))
+#define GUARD_LAUNCH(base, stream) WRAP(base, , _ptsz, ANY, ENDING_SILENCE(stream, FORWARD(GUARD_CURRENT_DEVICE, 0)))
 
 /* Allocations. In each that names a size, it comes second. */
 WRAP_PLAIN(cuMemAlloc, _v2, ANY, FORWARD(GUARD_CURRENT_DEVICE, b));
@@ -98,17 +95,17 @@ GUARD(cuOccupancyMaxPotentialBlockSizeWithFlags);
 GUARD(cuOccupancyMaxActiveClusters);
 
 /* A launch may also need more local memory for its threads. One that is refused has queued nothing. */
-GUARD_ON_STREAM(cuLaunchKernel);
-GUARD_ON_STREAM(cuLaunchKernelEx);
-GUARD_ON_STREAM(cuLaunchCooperativeKernel);
+GUARD_LAUNCH(cuLaunchKernel, i);
+GUARD_LAUNCH(cuLaunchKernelEx, a ? ((const CUlaunchConfig *)a)->stream : NULL);
+GUARD_LAUNCH(cuLaunchCooperativeKernel, i);
 
 /* Graphs. Those with allocation nodes take their memory when they are uploaded or launched. */
 GUARD_SINCE(10000, cuGraphInstantiate, );
 GUARD_SINCE(11000, cuGraphInstantiate, _v2);
 GUARD(cuGraphInstantiateWithFlags);
 GUARD_ON_STREAM(cuGraphInstantiateWithParams);
-GUARD_ON_STREAM(cuGraphUpload);
-GUARD_ON_STREAM(cuGraphLaunch);
+GUARD_LAUNCH(cuGraphUpload, b);
+GUARD_LAUNCH(cuGraphLaunch, b);
 GUARD(cuGraphExecUpdate);
 GUARD_SINCE(12000, cuGraphExecUpdate, _v2);
 GUARD(cuGraphAddKernelNode);

@@ -2,7 +2,6 @@
 #include "guard.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -32,18 +31,24 @@ __attribute__((constructor)) static void find_the_agent(void) {
 
 void driver_note_unknown_call(const char *base) { (void)base; }
 
-/* It is mapped anew each time, because each agent makes new pages. */
-static fr_page *map_page_of(int device) {
+bool guard_page_path(int device, char path[PATH_MAX]) {
     unsigned char uuid[16];
-    if (!fr_guard_is_active) return NULL;
+    if (!fr_guard_is_active) return false;
     if (device == GUARD_CURRENT_DEVICE && DRIVER(cuCtxGetDevice, (int *), &device)) device = 0;
-    if (DRIVER(cuDeviceGetUuid_v2, (unsigned char *, int), uuid, device)) return NULL;
-    char path[PATH_MAX], *end = path + sprintf(path, "%s/GPU", live_directory);
+    if (DRIVER(cuDeviceGetUuid_v2, (unsigned char *, int), uuid, device)) return false;
+    char *end = path + sprintf(path, "%s/GPU", live_directory);
     for (unsigned i = 0; i < sizeof uuid; i++) {
         bool starts_a_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
         end += sprintf(end, "%s%02x", starts_a_group ? "-" : "", uuid[i]);
     }
     sprintf(end, ".page");
+    return true;
+}
+
+/* It is mapped anew each time, because each agent makes new pages. */
+static fr_page *map_page_of(int device) {
+    char path[PATH_MAX];
+    if (!guard_page_path(device, path)) return NULL;
     int error = errno;
     fr_page *page = fr_page_map(path);
     errno = error;

@@ -2,6 +2,8 @@
 #ifndef FREERIDE_GUARD_H
 #define FREERIDE_GUARD_H
 
+#include <limits.h>
+
 #include "page/page.h"
 
 #define GUARD_CURRENT_DEVICE (-1)
@@ -21,5 +23,7 @@ bool guard_make_room(guard_request *request);
 void guard_finish(guard_request *request);
 /* What side tasks hold on the current context's GPU. */
 uint64_t guard_side_bytes(void);
+/* False if this process is no trainer, or the driver does not know the device. */
+bool guard_page_path(int device, char path[PATH_MAX]);
 
 #endif

@@ -20,8 +20,6 @@
 /* A task whose own threads or children keep it from waking in time must not wait for ever. */
 #define MOST_LATE_WAKES 4u
 
-static uint64_t word_of(uint32_t epoch, uint32_t owner) { return (uint64_t)epoch << 32 | owner; }
-
 uint64_t fr_now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -36,12 +34,17 @@ bool fr_variable_is(const char *name, const char *value) {
 }
 
 fr_page *fr_page_map(const char *path) {
-    int fd = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0) return NULL;
+    int descriptor = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0) return NULL;
+    fr_page *page = fr_page_map_descriptor(descriptor);
+    close(descriptor);
+    return page;
+}
+
+fr_page *fr_page_map_descriptor(int descriptor) {
     struct stat file;
-    bool is_ours = !fstat(fd, &file) && file.st_uid == getuid() && file.st_size >= FR_PAGE_BYTES;
-    fr_page *page = is_ours ? mmap(NULL, FR_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
-    close(fd);
+    if (fstat(descriptor, &file) || file.st_uid != getuid() || file.st_size < FR_PAGE_BYTES) return NULL;
+    fr_page *page = mmap(NULL, FR_PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (page == MAP_FAILED) return NULL;
     if (page->version == FR_PAGE_VERSION) return page;
     munmap(page, FR_PAGE_BYTES);
@@ -124,11 +127,11 @@ static uint32_t choose_owner(fr_page *page, uint32_t epoch, uint64_t now_ns, boo
     uint32_t fallback = FR_NOBODY;
     for (uint32_t run_queue = page->run_queue; run_queue; run_queue >>= FR_OWNER_BITS) {
         uint32_t owner = first_in_queue(run_queue);
-        if (!may_have(page, word_of(epoch, owner), now_ns)) continue;
+        if (!may_have(page, fr_word(epoch, owner), now_ns)) continue;
         fr_slot *slot = fr_slot_of(page, owner);
         uint64_t need_ns = slot->need_ns;
         bool has_work = need_ns || (slot->host != FR_HOST_FREE && !slot->is_idle);
-        if (has_work && is_long_enough(page, word_of(epoch, owner), need_ns, now_ns)) return owner;
+        if (has_work && is_long_enough(page, fr_word(epoch, owner), need_ns, now_ns)) return owner;
         if (!fallback && !must_use) fallback = owner;
     }
     return fallback;
@@ -145,21 +148,21 @@ void fr_begin_control(fr_page *page, uint64_t until_ns) {
 }
 
 uint64_t fr_open(fr_page *page, uint32_t ticket, uint64_t forecast_ns) {
-    if (page->word != word_of(ticket, FR_NOBODY) || ticket % 2) return 0;
+    if (page->word != fr_word(ticket, FR_NOBODY) || ticket % 2) return 0;
     uint64_t now_ns = fr_now_ns();
     page->forecast_end_ns = now_ns + forecast_ns;
     fr_bubble *bubble = &page->bubbles[page->bubble_count % FR_BUBBLE_RING];
     bubble->open_ns = now_ns;
     bubble->forecast_ns = forecast_ns;
-    bubble->close_ns = 0;
+    bubble->close_ns = bubble->is_silence = 0;
     bubble->epoch = ticket + 1;
-    page->word = word_of(ticket + 1, choose_owner(page, ticket + 1, now_ns, false));
+    page->word = fr_word(ticket + 1, choose_owner(page, ticket + 1, now_ns, false));
     return now_ns;
 }
 
 void fr_open_free_device(fr_page *page) {
     page->forecast_end_ns = page->takes_turns = 0;
-    page->word = word_of(fr_epoch(page->word) | 1, FR_NOBODY);
+    page->word = fr_word(fr_epoch(page->word) | 1, FR_NOBODY);
 }
 
 void fr_announce(fr_page *page) {
@@ -180,9 +183,9 @@ void fr_revise(fr_page *page, uint64_t end_ns) {
     else fr_doorbell_ring(&fr_slot_of(page, fr_owner(word))->doorbell);
 }
 
-uint64_t fr_close(fr_page *page) {
-    uint32_t epoch = fr_epoch(page->word);
-    uint32_t owner = fr_owner(atomic_exchange(&page->word, word_of((epoch + 2) & ~1u, FR_NOBODY)));
+/* For the one caller that has replaced `word`. */
+static uint64_t finish_bubble(fr_page *page, uint64_t word) {
+    uint32_t epoch = fr_epoch(word), owner = fr_owner(word);
     if (epoch % 2 == 0) return 0;
     uint64_t now_ns = fr_now_ns();
     fr_bubble *bubble = &page->bubbles[page->bubble_count % FR_BUBBLE_RING];
@@ -190,12 +193,27 @@ uint64_t fr_close(fr_page *page) {
     if (bubble->epoch == epoch) { /* else it was the agent that had opened the device */
         length_ns = now_ns - bubble->open_ns;
         bubble->close_ns = now_ns;
+        if (bubble->is_silence) page->silent_total_ns += length_ns;
         page->bubble_total_ns += length_ns;
         page->bubble_count++;
     }
     /* Usually the lease has already ended, and the trainer pays for no system call. */
     if (is_task(owner)) fr_doorbell_ring(&fr_slot_of(page, owner)->doorbell);
     return length_ns;
+}
+
+uint64_t fr_close(fr_page *page) {
+    uint64_t word = page->word;
+    while (!atomic_compare_exchange_weak(&page->word, &word, fr_word((fr_epoch(word) + 2) & ~1u, FR_NOBODY))) {}
+    return finish_bubble(page, word);
+}
+
+void fr_close_epoch(fr_page *page, uint32_t epoch) {
+    for (uint64_t word = page->word; epoch % 2 && fr_epoch(word) == epoch;) {
+        if (!atomic_compare_exchange_weak(&page->word, &word, fr_word(epoch + 1, FR_NOBODY))) continue;
+        finish_bubble(page, word);
+        return;
+    }
 }
 
 bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns) {
@@ -205,10 +223,10 @@ bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns) 
         page->extended_end_ns = until_ns;
         page->extended_epoch = epoch;
     }
-    if (!may_have(page, word_of(epoch, owner), fr_now_ns())) return false;
-    uint64_t found = word_of(epoch, FR_NOBODY);
-    if (!atomic_compare_exchange_strong(&page->word, &found, word_of(epoch, owner)))
-        return found == word_of(epoch, owner);
+    if (!may_have(page, fr_word(epoch, owner), fr_now_ns())) return false;
+    uint64_t found = fr_word(epoch, FR_NOBODY);
+    if (!atomic_compare_exchange_strong(&page->word, &found, fr_word(epoch, owner)))
+        return found == fr_word(epoch, owner);
     announce_lease(page, owner);
     return true;
 }
@@ -216,7 +234,7 @@ bool fr_grant(fr_page *page, uint32_t epoch, uint32_t owner, uint64_t until_ns) 
 bool fr_revoke(fr_page *page, uint64_t word) {
     uint32_t owner = fr_owner(word);
     if (!is_task(owner)) return false;
-    if (!atomic_compare_exchange_strong(&page->word, &word, word_of(fr_epoch(word), FR_NOBODY))) return false;
+    if (!atomic_compare_exchange_strong(&page->word, &word, fr_word(fr_epoch(word), FR_NOBODY))) return false;
     fr_doorbell_ring(&fr_slot_of(page, owner)->doorbell);
     return true;
 }

@@ -2,8 +2,8 @@
  *
  * `word` is the truth about the device: an epoch in the high half (odd while the trainer offers a
  * bubble) and the owner in the low half, which is what a gated GPU stream waits on. Only the holder of
- * the trainer's lock changes the epoch. Everyone else changes the owner alone, by compare-and-swap, so a late grant
- * always loses against a close. Nobody ever waits for another process here.
+ * the trainer's lock changes the epoch, but for a silence (silence.c). Everyone else changes the owner alone, by
+ * compare-and-swap, so a late grant always loses against a close. Nobody ever waits for another process here.
  *
  * Every other field has one writer, named beside it. freeride/bus/native.py mirrors this layout.
  */
@@ -25,6 +25,8 @@
 #define FR_ITERATION_RING 512u
 #define FR_GPU_USERS 32u
 #define FR_LANES 256u
+#define FR_PROGRAMS 32u
+#define FR_FIRST_PROGRAM_LOCK 16u /* a byte of the file's lock range */
 #define FR_OWNER_BITS 4u
 #define FR_NOBODY 0u /* owners are 1 to FR_SLOTS */
 #define FR_FOREVER UINT64_MAX
@@ -69,7 +71,7 @@ typedef struct {
 } fr_lane;
 
 typedef struct {
-    _Atomic uint64_t epoch, open_ns, forecast_ns, close_ns;
+    _Atomic uint64_t epoch, open_ns, forecast_ns, close_ns, is_silence;
 } fr_bubble;
 
 /* The preemption latency of one lease: how long the GPU ran on after it. */
@@ -85,6 +87,12 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t pid, bytes;
 } fr_gpu_user;
+
+/* A launched process that uses the GPU. Its guard writes the entry, and holds its lock for as long as it lives. */
+typedef struct {
+    _Atomic uint64_t pid;
+    _Atomic uint64_t idle_since_ns; /* FR_FOREVER while it has work for a GPU */
+} fr_program;
 
 /* What the gate sends to the supervisor for each context, with the descriptor of the driver's control device. */
 typedef struct {
@@ -155,6 +163,9 @@ typedef struct {
     _Atomic uint64_t is_guarded;      /* trainer */
     _Atomic uint64_t memory_wanted_until_ns; /* guard: until then, tasks take no more GPU memory */
     _Atomic uint64_t memory_requests; /* guard: a count */
+    _Atomic uint64_t silent_after_ns; /* agent: how long all programs must be idle before it lends; 0 is never */
+    _Atomic uint64_t silent_epoch;    /* whoever opens a silence */
+    _Atomic uint64_t silent_total_ns; /* whoever closes one: its part of bubble_total_ns */
     _Atomic uint64_t bubble_count;    /* trainer: finished bubbles */
     _Atomic uint64_t bubble_total_ns; /* trainer */
     _Atomic uint64_t control_until_ns;   /* trainer: until then, every slot is as if frozen */
@@ -164,12 +175,14 @@ typedef struct {
     _Atomic uint64_t reserved_bytes, peak_reserved_bytes; /* trainer: by torch's allocator */
     fr_bubble bubbles[FR_BUBBLE_RING]; /* trainer: the open one is at bubble_count */
     fr_iteration iterations[FR_ITERATION_RING]; /* trainer */
+    fr_program programs[FR_PROGRAMS];
     fr_slot slots[FR_SLOTS];
 } fr_page;
 
 _Static_assert(sizeof(fr_page) <= FR_PAGE_BYTES, "the page outgrew its file");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the GPU reads the owner at offset 0");
 
+static inline uint64_t fr_word(uint32_t epoch, uint32_t owner) { return (uint64_t)epoch << 32 | owner; }
 static inline uint32_t fr_epoch(uint64_t word) { return (uint32_t)(word >> 32); }
 static inline uint32_t fr_owner(uint64_t word) { return (uint32_t)word; }
 static inline fr_slot *fr_slot_of(fr_page *page, uint32_t owner) { return &page->slots[owner - 1]; }
@@ -190,6 +203,7 @@ uint64_t fr_now_ns(void);
 bool fr_variable_is(const char *name, const char *value);
 /* NULL unless the file is a page of this version and this user. */
 fr_page *fr_page_map(const char *path);
+fr_page *fr_page_map_descriptor(int descriptor);
 /* Maps the page and reads the owner that the agent put in a task's environment; NULL on failure. */
 fr_page *fr_page_from_environment(uint32_t *owner);
 /* Where a task's supervisor is told of its contexts. False if the path is too long. */
@@ -212,9 +226,18 @@ FR_EXPORT void fr_announce(fr_page *page);
 FR_EXPORT void fr_revise(fr_page *page, uint64_t end_ns);
 /* Takes the device back and voids every ticket. Returns the bubble's length, 0 if none was open. */
 FR_EXPORT uint64_t fr_close(fr_page *page);
+/* The same for anyone, but only if `epoch` is still open. */
+void fr_close_epoch(fr_page *page, uint32_t epoch);
 /* Keeps all side work still until `until_ns`; 0 ends that. */
 FR_EXPORT void fr_begin_control(fr_page *page, uint64_t until_ns);
 bool fr_is_barred(fr_page *page, uint32_t owner, uint64_t now_ns);
+
+/* Agent. Opens a bubble if every program has been idle for long enough. Returns since when, or else 0. */
+FR_EXPORT uint64_t fr_open_silence(fr_page *page);
+/* Offers the device until a program's next launch, and records no bubble. Returns the epoch, or 0 if one is open. */
+uint32_t fr_open_until_a_launch(fr_page *page);
+/* Guard and agent. Closes what either of those two has opened. */
+FR_EXPORT void fr_end_silence(fr_page *page);
 
 /* The first task in the run queue that can use the rest of bubble `epoch`, else the first that may have it. */
 FR_EXPORT uint32_t fr_choose_owner(fr_page *page, uint32_t epoch);

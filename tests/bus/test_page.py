@@ -110,6 +110,7 @@ def test_every_field_and_constant_of_the_mirror_is_where_the_header_has_it(tmp_p
         "fr_iteration": native.IterationFields,
         "fr_gpu_user": native.GpuUserFields,
         "fr_lane": native.LaneFields,
+        "fr_program": native.ProgramFields,
         "fr_slot": native.SlotFields,
         "fr_page": native.PageFields,
     }

@@ -96,6 +96,35 @@ def trains(gpu):
             print(take("plain", line), flush=True)
 
 
-globals()[sys.argv[1]](*sys.argv[2:])
-sys.stdout.flush()
-os._exit(0)
+def obeys():
+    """Evaluates each line of its input, and prints the result."""
+    make_context()
+    take("plain", 1)
+    for line in sys.stdin:
+        print(eval(line), flush=True)
+
+
+def compute(seconds, stream=None):
+    """Returns at once, as a host that runs ahead does."""
+    return launch(c_uint64(int(seconds * 1e6)), stream)
+
+
+def new_stream():
+    driver.cuStreamCreate(byref(stream := c_void_p()), 0)
+    return stream
+
+
+def alternates(cycles, compute_s, wait_s):
+    """As an RL trainer does, with no call that could be hooked."""
+    make_context()
+    take("plain", 1)
+    for _ in range(int(cycles)):
+        compute(float(compute_s))
+        driver.cuCtxSynchronize()
+        time.sleep(float(wait_s))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    sys.stdout.flush()
+    os._exit(0)

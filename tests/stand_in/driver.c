@@ -1,5 +1,6 @@
 /* A stand-in for libcuda.so.1, for machines with no GPU. Each stream is a thread that works through a
  * queue. A kernel is a pointer to its length in microseconds, and adds one to its first argument. */
+#define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -10,11 +11,13 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { KERNEL, WAIT, WAIT_AT_LEAST, WRITE, RECORD, COPY };
 enum { CAPACITY = 1 << 16, INVALID = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, NOT_FOUND = 500, NOT_SUPPORTED = 801 };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901 };
 enum { UPDATE_FAILURE = 910, KERNEL_NODE = 0, MEMORY_OPERATION_NODE = 12, CONDITIONAL_NODE = 13 };
 
 typedef struct {
@@ -41,7 +44,7 @@ typedef struct {
     operation queue[CAPACITY];
     _Atomic unsigned queued, done;
     graph *capturing;
-    int started;
+    int started, is_destroyed, is_capture_spoiled;
     double clock_ms; /* kernel time only, so that timings do not depend on the test machine's load */
 } stream;
 
@@ -56,8 +59,8 @@ typedef struct {
     uint64_t value, flags, rest[2];
 } memory_operation;
 
-static stream streams[16];
-static unsigned stream_count = 2; /* 0 is the legacy stream, 1 the per-thread one */
+static stream streams[32];
+static _Atomic unsigned stream_count = 2; /* 0 is the legacy stream, 1 the per-thread one */
 _Atomic int stand_in_waits, stand_in_copies;
 
 /* As on a GPU that ignores time slices, beside a spinning kernel. */
@@ -119,6 +122,7 @@ static int push(stream *target, operation next) {
 }
 
 #include "memory.c"
+#include "virtual_memory.c"
 
 static int launch(void *kernel, void *handle, int per_thread, void **values) {
     static int is_loaded;
@@ -136,6 +140,10 @@ int cuLaunchKernel_ptsz(void *kernel, SHAPE, void *handle, void **values, void *
 }
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, void *handle) {
     stand_in_copies++;
+    return push(find(handle, 0), (operation){COPY, to, from, bytes});
+}
+
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, void *handle) {
     return push(find(handle, 0), (operation){COPY, to, from, bytes});
 }
 
@@ -161,6 +169,17 @@ int cuStreamBatchMemOp_v2(void *handle, unsigned count, memory_operation *batch,
     return 0;
 }
 int cuStreamCreate(void **handle, unsigned flags) { return *handle = &streams[stream_count++], 0; }
+int cuStreamDestroy_v2(stream *target) { return target->is_destroyed = 1, 0; }
+int cuStreamQuery(void *handle) {
+    stream *target = find(handle, 0);
+    if (target->is_destroyed) abort();
+    if (target->capturing) return target->is_capture_spoiled = 1, CAPTURE_UNSUPPORTED;
+    return target->done == target->queued ? 0 : NOT_READY;
+}
+int cuStreamSynchronize(void *handle) {
+    while (cuStreamQuery(handle) == NOT_READY) usleep(50);
+    return cuStreamQuery(handle);
+}
 int cuStreamWaitEvent(void *handle, event *mark, unsigned flags) {
     return push(find(handle, 0), (operation){WAIT, &mark->ready, NULL, 1});
 }
@@ -181,9 +200,10 @@ int cuEventDestroy_v2(event *mark) { return free(mark), 0; }
 int cuEventElapsedTime(float *ms, event *start, event *end) { return *ms = (float)(end->clock_ms - start->clock_ms), 0; }
 int cuCtxRecordEvent(void *context, event *mark) { return cuEventRecord(mark, NULL); }
 int cuCtxSynchronize(void) {
+    int result = 0;
     for (unsigned i = 0; i < stream_count; i++)
-        while (streams[i].done != streams[i].queued) usleep(50);
-    return 0;
+        if (!streams[i].is_destroyed) result |= cuStreamSynchronize(&streams[i]);
+    return result;
 }
 int cuCtxGetCurrent(void **context) { return *context = streams, 0; }
 int cuStreamGetCtx(void *handle, void **context) { return cuCtxGetCurrent(context); }
@@ -218,6 +238,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     has_primary_context |= !result;
     return result;
 }
+int cuDevicePrimaryCtxReset_v2(int device) { return has_primary_context = 0; }
 int cuModuleLoadData(void **module, const void *image) { return take_for("module"); }
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, void *status) {

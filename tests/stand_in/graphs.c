@@ -2,8 +2,10 @@
  * a graph's shape. An executable graph is a copy of the nodes, in the order in which they run. */
 int cuStreamBeginCapture_v2(void *handle, int mode) { return find(handle, 0)->capturing = calloc(1, sizeof(graph)), 0; }
 int cuStreamEndCapture(void *handle, graph **made) {
-    *made = find(handle, 0)->capturing;
-    return find(handle, 0)->capturing = NULL, 0;
+    stream *target = find(handle, 0);
+    *made = target->capturing;
+    target->capturing = NULL;
+    return target->is_capture_spoiled ? CAPTURE_INVALIDATED : 0;
 }
 int cuStreamIsCapturing(void *handle, int *status) { return *status = find(handle, 0)->capturing != NULL, 0; }
 

@@ -1,8 +1,8 @@
-/* Part of driver.c. Device memory is addresses that nothing lies behind. Processes share the GPU's 80 GiB through the
- * folder STAND_IN_MEMORY, where each keeps its figure in a file that it locks for as long as it lives. */
+/* Part of driver.c. Plain allocations are addresses that nothing lies behind. Processes share the GPU's 80 GiB through
+ * the folder STAND_IN_MEMORY, where each keeps its figure in a file that it locks for as long as it lives. */
 #define TOTAL_BYTES (80ul << 30)
 
-static uint64_t own_bytes, sizes[4096], next_address = 1, last_handle;
+static uint64_t own_bytes, sizes[4096], next_address = 1;
 
 static uint64_t used_bytes(void) {
     const char *path = getenv("STAND_IN_MEMORY");
@@ -33,20 +33,26 @@ static int take(int64_t bytes) {
 /* STAND_IN_HUNGRY names the one kind of call, beside allocations, that takes memory: 20 GiB. */
 static int take_for(const char *kind) { return strcmp(getenv("STAND_IN_HUNGRY") ?: "", kind) ? 0 : take(20l << 30); }
 
+static pthread_mutex_t memory_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int take_locked(int64_t bytes) {
+    pthread_mutex_lock(&memory_lock);
+    int result = take(bytes);
+    pthread_mutex_unlock(&memory_lock);
+    return result;
+}
+
 int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
-    if (take(bytes)) return OUT_OF_MEMORY;
-    sizes[(*address = last_handle = next_address++) % 4096] = bytes;
+    if (take_locked(bytes)) return OUT_OF_MEMORY;
+    sizes[(*address = next_address++) % 4096] = bytes;
     return 0;
 }
 int cuMemAllocAsync(uint64_t *address, size_t bytes, void *handle) { return cuMemAlloc_v2(address, bytes); }
 int cuMemAllocFromPoolAsync(uint64_t *address, size_t bytes) { return cuMemAlloc_v2(address, bytes); }
-int cuMemCreate(uint64_t *handle, size_t bytes, void *kind, uint64_t flags) { return cuMemAlloc_v2(handle, bytes); }
-int cuMemFree_v2(uint64_t address) { return take(-sizes[address % 4096]); }
+int cuMemFree_v2(uint64_t address) { return address < next_address ? take_locked(-sizes[address % 4096]) : INVALID; }
 int cuMemFreeAsync(uint64_t address, void *handle) { return cuMemFree_v2(address); }
-int cuMemRelease(uint64_t handle) { return 0; }
-int cuMemMap() { return 0; }
-int cuMemUnmap() { return 0; }
-int cuMemRetainAllocationHandle(uint64_t *handle, void *address) { return *handle = last_handle, 0; }
+int cuMemAllocHost_v2(void **memory, size_t bytes) { return *memory = malloc(bytes), 0; }
+int cuIpcGetMemHandle(void *handle, uint64_t address) { return address < next_address ? 0 : INVALID; }
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     return *free_bytes = (*total_bytes = TOTAL_BYTES) - used_bytes(), 0;
 }
