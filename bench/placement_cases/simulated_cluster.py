@@ -4,7 +4,7 @@ import pickle
 import time
 from collections.abc import Sequence
 
-from freeride.agents.policy import scheduler
+from freeride.agents.policy import events, scheduler
 from freeride.agents.policy.model import Device, DeviceView, Trainer
 from freeride.bus.offers import Capacity, Offer
 from freeride.cluster.hub import Hub, Queue
@@ -27,8 +27,8 @@ class SimulatedNode:
 
     def observe(self, now_s: float) -> list[Record]:
         """Returns the tasks that it starts."""
-        commands = self.scheduler.handle(scheduler.Observed(int(now_s * 1e9), 500 * G, self.views))
-        return [each.task.record.moved_to(State.STARTING) for each in commands if isinstance(each, scheduler.Start)]
+        commands = self.scheduler.handle(events.Observed(int(now_s * 1e9), 500 * G, self.views))
+        return [each.task.record.moved_to(State.STARTING) for each in commands if isinstance(each, events.Start)]
 
     def offer(self) -> Offer:
         tasks = [task.record.describe() for task in self.scheduler.placed_tasks]
@@ -48,7 +48,7 @@ class SimulatedCluster:
             self.round()
 
     def submit(self, records: list[Record]) -> None:
-        loaded = scheduler.Loaded([(record, Needs()) for record in records])
+        loaded = events.Loaded([(record, Needs()) for record in records])
         for node in self.nodes:
             node.scheduler.handle(loaded)
 
@@ -63,7 +63,7 @@ class SimulatedCluster:
             reply = self.hub.report(node.name, node.name, _QUEUE, pickle.loads(sent))
             answered_s = time.process_time()
             until_ns = int((self.now_s + reply["valid_s"]) * 1e9)
-            node.scheduler.handle(scheduler.Awarded(frozenset(reply["awards"]), until_ns))
+            node.scheduler.handle(events.Awarded(frozenset(reply["awards"]), until_ns))
             started += node.observe(self.now_s)
             self.hub_s.append(answered_s - sent_s)
             self.agent_s.append(sent_s - began_s + time.process_time() - answered_s)

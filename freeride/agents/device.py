@@ -77,12 +77,22 @@ class DeviceAgent:
             self.page.slot(owner).released = is_released
             self.page.ring(owner)
 
+    def swap_out(self, owner: int) -> None:
+        if not self.page.swap(owner, native.SWAP_NONE, native.SWAP_LEAVING):
+            self.page.swap(owner, native.SWAP_RETURNING, native.SWAP_LEAVING)
+        self._look_at_page()
+
+    def swap_in(self, owner: int) -> None:
+        self.page.swap(owner, native.SWAP_OUT, native.SWAP_RETURNING)
+        self._look_at_page()
+
     def set_unused(self, is_unused: bool) -> None:
         self._is_unused = is_unused
         self._lend_if_free()
 
     def _lend_if_free(self) -> None:
-        is_wanted = bool(self._leaving or (self._is_unused and self._used_ns))
+        is_swapping = any(self.page.slot(owner).swap == native.SWAP_LEAVING for owner in self._used_ns)
+        is_wanted = bool(self._leaving or is_swapping or (self._is_unused and self._used_ns))
         if not is_wanted or self.is_cut_off or self.trainer is not Trainer.ABSENT:
             self._stop_lending_it_free()
             return

@@ -8,9 +8,10 @@ import psutil
 
 from freeride.agents import other_users
 from freeride.agents.device import DeviceAgent
+from freeride.agents.memory_loans import MemoryLoans, Unused
 from freeride.agents.options import Options
 from freeride.agents.policy.memory import GpuSample, TrainerMemory, headroom_bytes
-from freeride.agents.policy.model import Trainer
+from freeride.agents.policy.model import Swap, Trainer
 from freeride.agents.policy.unused import GpuUse, GpuUsers, Others
 from freeride.agents.process import TaskProcess
 from freeride.agents.sharing import Sharing
@@ -30,12 +31,16 @@ class Reading:
     counted_before: dict[TaskProcess, dict[int, int]]
     unknown_pids: set[int]
     others_if_used: Others
+    swaps_before: dict[TaskProcess, int]
+    began_ns: int
 
 
 class GpuWatch:
     def __init__(self, agent: DeviceAgent, options: Options, sharing: Sharing, paths: Paths) -> None:
         self.trainer_memory = TrainerMemory()
         self.others = Others.HARMLESS  # until it is known
+        self.loans = MemoryLoans(agent.page) if options.lend_memory else None
+        self.unused: Unused | None = None
         self._agent = agent
         self._paths = paths
         self._use = GpuUse()
@@ -75,6 +80,7 @@ class GpuWatch:
     def forget_the_trainer(self) -> None:
         fields = self._agent.page.fields
         self.trainer_memory = TrainerMemory()
+        self.loans = self.loans and MemoryLoans(self._agent.page)
         self._first_bubble, self._first_iteration = fields.bubble_count, fields.iteration_count
 
     def note_the_guards_requests(self) -> None:
@@ -85,6 +91,7 @@ class GpuWatch:
 
     def read(self, processes: list[TaskProcess]) -> Reading | None:
         """On any thread: NVML can take long while a context is being made."""
+        began_ns, swaps = monotonic_ns(), {process: process.slot.swap for process in processes}
         counted = {process: process.counted_gpu_bytes() for process in processes}
         if not processes:
             self._mode_obstacle = self._find_mode_obstacle()
@@ -98,7 +105,7 @@ class GpuWatch:
         unknown_pids = bytes_by_pid.keys() - self._task_pids
         others = other_users.on_a_gpu(unknown_pids, self._paths) if looks_for_others else Others.HARMLESS
         used_bytes = memory.total_bytes - memory.free_bytes
-        return Reading(memory.total_bytes, used_bytes, bytes_by_pid, counted, unknown_pids, others)
+        return Reading(memory.total_bytes, used_bytes, bytes_by_pid, counted, unknown_pids, others, swaps, began_ns)
 
     def learn(self, reading: Reading | None) -> None:
         if reading is None:
@@ -107,32 +114,42 @@ class GpuWatch:
                 self._blind_since_ns = monotonic_ns()
             return
         self.total_bytes, self._blind_since_ns = reading.total_bytes, None
-        side_bytes = 0
+        side_bytes, is_steady = 0, True
         for process, counted in reading.counted_before.items():
             own = {
                 pid: size_bytes
                 for pid, size_bytes in reading.bytes_by_pid.items()
                 if process.supervisor_pid in self._ancestors[pid]
             }
-            process.nvml_bytes = sum(own.values()) if own else None  # missing is not zero
-            if own and own.keys() == counted.keys() and counted == process.counted_gpu_bytes():
+            swap = Swap(process.slot.swap)
+            is_in_one_place = swap == reading.swaps_before[process] and swap in (Swap.NONE, Swap.OUT)
+            is_unchanged = is_in_one_place and counted == process.counted_gpu_bytes()
+            is_steady &= is_unchanged
+            if is_in_one_place:
+                process.nvml_bytes = sum(own.values()) if own else None  # missing is not zero
+                process.nvml_swap = swap
+            if own and own.keys() == counted.keys() and is_unchanged:
                 process.slot.gpu_unseen_bytes = max(0, sum(own.values()) - sum(counted.values())) // len(own)
             side_bytes += process.usage().used_bytes[Memory.GPU]
         self._learn_of_others(reading, side_bytes)
         page = self._agent.page
-        fields, is_there = page.fields, self._agent.trainer is not Trainer.ABSENT
+        fields = page.fields
+        # A trainer that has released its cache takes it again unreported, which would look like growth beyond its peak.
+        has_figures = self._agent.trainer is not Trainer.ABSENT and not fields.cache_wanted_epoch
         self.trainer_memory.observe(
             GpuSample(
                 monotonic_ns(),
                 reading.used_bytes,
                 side_bytes,
-                fields.reserved_bytes * is_there,
-                fields.peak_reserved_bytes * is_there,
+                fields.reserved_bytes * has_figures,
+                fields.peak_reserved_bytes * has_figures,
                 has_lent=self._agent.trainer is Trainer.LENDING
                 and (fields.bubble_count > self._first_bubble or page.open_bubble() is not None),
                 iterations=fields.iteration_count - self._first_iteration if fields.marks_iterations else None,
             )
         )
+        if is_steady:
+            self.unused = Unused(self.trainer_memory.peak_bytes - (reading.used_bytes - side_bytes), reading.began_ns)
 
     def _learn_of_others(self, reading: Reading, side_bytes: int) -> None:
         # Counted now too: a task's process may have made its context since the reading began.

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import AsyncGenerator
 
 from freeride.agents.node import Node
-from freeride.agents.policy.scheduler import Awarded
+from freeride.agents.policy.events import Awarded
 from freeride.cluster import driver
 from freeride.cluster.node_proxy import JOINED, LEAVE_LIMIT_S
 

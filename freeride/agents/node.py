@@ -11,7 +11,7 @@ from freeride.agents.gpu_watch import GpuWatch
 from freeride.agents.lock import AgentLock
 from freeride.agents.options import Options
 from freeride.agents.other_users import CoreWatch
-from freeride.agents.policy import run_limits, scheduler
+from freeride.agents.policy import events, run_limits, scheduler
 from freeride.agents.policy.memory import headroom_bytes
 from freeride.agents.policy.model import Device, DeviceView, Task, Trainer, Unused
 from freeride.agents.policy.unused import UnusedClock
@@ -55,7 +55,8 @@ class Node:
             self._core_watches = {device: CoreWatch(core) for device, core in cores.items()}
         totals = {gpu: watch.total_bytes for gpu, watch in self.watches.items()}
         self.scheduler = scheduler.Scheduler(
-            [Device(each, totals.get(each)) for each in device_ids], options.max_slowdown
+            [Device(each, totals.get(each), swaps=options.lend_memory and each in gpus) for each in device_ids],
+            options.max_slowdown,
         )
         self._host_reserve_bytes = 0 if gpus else options.reserve_bytes
         self.host_room_bytes = 0
@@ -117,7 +118,7 @@ class Node:
             return
         self.handle(loaded)
         for task_id in cancelled:
-            self.handle(scheduler.CancelRequested(task_id))
+            self.handle(events.CancelRequested(task_id))
 
     def _stop_if_cut_off(self) -> None:
         if not self._agent_lock.is_lost and self._agent_lock.check(self.agents):
@@ -129,7 +130,7 @@ class Node:
                     switch.turn(self.paths, self.scheduler.switch)
             if not self.scheduler.is_stopping:
                 self._agent_lock.starts_again = True
-                self.handle(scheduler.Stopping())
+                self.handle(events.Stopping())
 
     def poll(self) -> None:
         self._stop_if_cut_off()
@@ -139,7 +140,7 @@ class Node:
         host_room_bytes -= headroom_bytes(Memory.HOST, host.total_bytes) + self._host_reserve_bytes
         self.host_room_bytes = host_room_bytes
         views = {device: self._view(agent) for device, agent in self.agents.items()}
-        self.handle(scheduler.Observed(monotonic_ns(), host_room_bytes, views, usages, switch.read_live(self.paths)))
+        self.handle(events.Observed(monotonic_ns(), host_room_bytes, views, usages, switch.read_live(self.paths)))
 
     def _view(self, agent: DeviceAgent) -> DeviceView:
         earlier, watch = agent.trainer, self.watches.get(agent.id)
@@ -161,8 +162,15 @@ class Node:
         if watch.obstacle:
             self._warn_once(f"{agent.id} is not lent", watch.obstacle)
         knows_trainer = watch.trainer_memory.is_learned or unused is Unused.YES
-        return dataclasses.replace(
+        view = dataclasses.replace(
             view, room_bytes=watch.room_bytes, knows_trainer=knows_trainer, obstacle=watch.obstacle
+        )
+        if not watch.loans or not agent.is_guarded:
+            return view
+        wanted_bytes = self.scheduler.wanted_loan_bytes(self.scheduler.devices[agent.id]) if knows_trainer else 0
+        watch.loans.look(monotonic_ns(), watch.unused, wanted_bytes)
+        return dataclasses.replace(
+            view, is_guarded=True, lendable_bytes=watch.loans.lendable_bytes, lent_bytes=watch.loans.lent_bytes
         )
 
     def _judge_unused(self, agent: DeviceAgent) -> Unused:
@@ -171,27 +179,31 @@ class Node:
         watch = self.watches.get(agent.id) or self._core_watches[agent.id]
         return clock.observe(monotonic_ns(), agent.trainer is not Trainer.ABSENT, watch.others)
 
-    def handle(self, event: scheduler.Event) -> None:
+    def handle(self, event: events.Event) -> None:
         for command in self.scheduler.handle(event):
             task = command.task
             match command:
-                case scheduler.Start():
+                case events.Start():
                     agent = self.agents[task.placed.device.id]
                     self._processes[task.id] = TaskProcess(task, agent, self.paths, self.sharing)
                     agent.ledger.begin_run(task.placed.owner, task.record)
                     self._group.create_task(self._run(task))
-                case scheduler.End(haste=haste):
+                case events.End(haste=haste):
                     self._processes[task.id].end(haste)
-                case scheduler.Finish(record=record):
+                case events.SwapOut():
+                    self.agents[task.placed.device.id].swap_out(task.placed.owner)
+                case events.SwapIn():
+                    self.agents[task.placed.device.id].swap_in(task.placed.owner)
+                case events.Finish(record=record):
                     self._group.create_task(self._finish(task, self._claims.pop(task.id), record))
-                case scheduler.Abandon(reason=reason):
+                case events.Abandon(reason=reason):
                     self._group.create_task(self._abandon(task, reason))
         paused = self.scheduler.switch is not switch.Switch.ON
         for process in self._processes.values():
             process.apply(paused=paused)
         for device in self.scheduler.devices.values():
             self.agents[device.id].page.fields.paused = paused and not any(t.placed.leaving for t in device.tasks)
-        if not isinstance(event, scheduler.Observed):
+        if not isinstance(event, events.Observed):
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -208,7 +220,7 @@ class Node:
             self._vacate(task, claim)
             return
         self._claims[task.id] = claim
-        self.handle(scheduler.Begun(claim.record))
+        self.handle(events.Begun(claim.record))
         log.info("task %s starts on %s", task.id, claim.record.device)
         self.handle(await self._until_exit(task, claim))
 
@@ -231,7 +243,7 @@ class Node:
         except (OSError, FreeRideError) as error:
             return dataclasses.replace(task.record, reason=f"cannot store its start: {error}")
 
-    async def _until_exit(self, task: Task, claim: Claim) -> scheduler.Exited:
+    async def _until_exit(self, task: Task, claim: Claim) -> events.Exited:
         process = self._processes[task.id]
         saving = asyncio.create_task(self._keep_saving(task, claim))
         try:
@@ -241,7 +253,7 @@ class Node:
         finally:
             saving.cancel()
         self._stop_if_cut_off()  # a task that could not find its page has not failed
-        return scheduler.Exited(task.id, process.usage(), exit_code, failure)
+        return events.Exited(task.id, process.usage(), exit_code, failure)
 
     async def _keep_saving(self, task: Task, claim: Claim) -> None:
         while True:
@@ -260,7 +272,7 @@ class Node:
     def _vacate(self, task: Task, record: Record) -> None:
         self.agents[task.placed.device.id].ledger.end_run(task.placed.owner)
         del self._processes[record.id]
-        self.handle(scheduler.Vacated(record))
+        self.handle(events.Vacated(record))
         self.poll()
 
     async def until_changed(self) -> None:

@@ -7,6 +7,7 @@ class Options:
     reserve_bytes: int = 0  # of each GPU's memory; for cores, of the host's
     lend_unused_ns: int | None = None
     lend_silent_ns: int | None = None
+    lend_memory: bool = False
     for_launches: bool = False
     use_mps: bool = False
     cluster_address: str | None = None

@@ -9,7 +9,7 @@ import signal
 from time import monotonic
 
 from freeride.agents.device import DeviceAgent
-from freeride.agents.policy.model import Haste, Task, Usage
+from freeride.agents.policy.model import Haste, Swap, Task, Usage
 from freeride.agents.sharing import Sharing
 from freeride.bus import native
 from freeride.store import logs, runs
@@ -28,6 +28,10 @@ GPU_TASK_THREADS = 4
 CONTEXT_BYTES = 600 * 2**20
 # A stream that waits for a held one would keep the GPU from the trainer. In one queue, it never comes to that wait.
 ONE_CONNECTION = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
+SWAP_FAILURES = {
+    native.SWAP_FAILED: "its GPU memory could not be moved",
+    native.SWAP_SHARES_MEMORY: "it shares GPU memory with another process",
+}
 _LOOK_EVERY_S = 0.05
 
 
@@ -35,6 +39,7 @@ class TaskProcess:
     def __init__(self, task: Task, device: DeviceAgent, paths: Paths, sharing: Sharing) -> None:
         self._supervisor: asyncio.subprocess.Process | None = None
         self.nvml_bytes: int | None = None
+        self.nvml_swap = Swap.NONE  # where its memory was when NVML gave that figure
         self._task = task
         self._owner = task.placed.owner
         self._device = device
@@ -64,14 +69,20 @@ class TaskProcess:
         """What the preloaded library has let through, by pid."""
         return {user.pid: user.bytes for user in self.slot.gpu_users if user.pid}
 
+    def _gpu_bytes(self, swap: Swap) -> int:
+        counted, unseen_bytes = self.counted_gpu_bytes(), self.slot.gpu_unseen_bytes
+        if swap is self.nvml_swap:
+            return max(sum(counted.values()) + len(counted) * unseen_bytes, self.nvml_bytes or 0)
+        # What NVML last showed may include freed blocks, which a swap releases.
+        return sum(counted.values()) + len(counted) * min(unseen_bytes, CONTEXT_BYTES)
+
     def usage(self) -> Usage:
-        slot = self.slot
+        slot, swap = self.slot, Swap(self.slot.swap)
+        users = [user for user in slot.gpu_users if user.pid] if self._task.placed.swaps else []
+        swappable_bytes = sum(user.swappable_bytes for user in users)  # first, since a swap clears it last
         used_bytes = {Memory.HOST: slot.host_bytes}
         if core_of(self._device.id) is None:
-            counted = self.counted_gpu_bytes()
-            used_bytes[Memory.GPU] = max(
-                sum(counted.values()) + len(counted) * slot.gpu_unseen_bytes, self.nvml_bytes or 0
-            )
+            used_bytes[Memory.GPU] = self._gpu_bytes(swap)
         granted_ns = slot.granted_ns  # read first: a step that ends meanwhile must not look overdue
         return Usage(
             pid=self._pid,
@@ -84,8 +95,12 @@ class TaskProcess:
             step_is_overdue=0 < slot.step_due_ns < granted_ns,
             used_bytes=used_bytes,
             refused_bytes={Memory.HOST: slot.host_refused_bytes, Memory.GPU: slot.gpu_refused_bytes},
-            memory_was_wanted=bool(slot.memory_request),
+            memory_was_wanted=slot.memory_request in (native.MEMORY_WANTED, native.MEMORY_GIVEN),
             was_terminated=bool(slot.is_terminated),
+            swap=swap,
+            swappable_bytes=swappable_bytes,
+            swapped_bytes=sum(user.swapped_bytes for user in users),
+            swap_failure=SWAP_FAILURES.get(slot.swap_failure),
         )
 
     def apply(self, *, paused: bool) -> None:
@@ -93,6 +108,8 @@ class TaskProcess:
         run = self._task.placed
         self.slot.host_limit_bytes = run.limit_bytes.get(Memory.HOST, 0)
         self.slot.gpu_limit_bytes = run.limit_bytes.get(Memory.GPU, self._task.declared_bytes(Memory.GPU))
+        if self.slot.swap == native.SWAP_NONE:
+            self.slot.swap_room_bytes = run.swap_room_bytes
         self._device.page.freeze(self._owner, run.leaving.haste > Haste.GRACE if run.leaving else paused)
 
     def end(self, haste: Haste) -> None:
@@ -170,6 +187,7 @@ class TaskProcess:
         if on_gpu:  # with --no-gate too, for the memory cap
             environment["LD_PRELOAD"] = f"{self._paths.gate_link}:{environment.get('LD_PRELOAD', '')}".rstrip(":")
             environment |= ONE_CONNECTION if claim.record.gated else {}
+            environment |= {variables.SWAPS: "1"} if self._task.placed.swaps else {}
             environment |= self._sharing.variables(self._device, self._task, environment.get("PATH", os.defpath))
         return environment
 

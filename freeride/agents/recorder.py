@@ -87,6 +87,8 @@ class Recorder:
         facts["host_room_bytes"] = min(host_room_bytes, facts.get("host_room_bytes", host_room_bytes))
         if (watch := self._node.watches.get(device)) and watch.trainer_memory.is_learned:
             facts["room_bytes"], facts["trainer_peak_bytes"] = max(0, watch.room_bytes), watch.trainer_memory.peak_bytes
+            if watch.loans and watch.loans.lendable_bytes:
+                facts["long_wait_room_bytes"] = max(0, watch.room_bytes + watch.loans.lendable_bytes)
 
     def _describe(self) -> dict[str, Any]:
         described = [

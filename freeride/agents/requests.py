@@ -7,7 +7,7 @@ from typing import Any
 
 from freeride.agents import device_status
 from freeride.agents.node import Node
-from freeride.agents.policy import run_limits, scheduler
+from freeride.agents.policy import events, run_limits
 from freeride.agents.policy.model import Run, Task
 from freeride.bus import messages
 from freeride.bus.capacity import Capacity, check_fit
@@ -29,7 +29,7 @@ async def answer(node: Node, request: messages.Request) -> Any:
                 require_room(node.scheduler.unfinished_count)
                 return check_fit(request, [_capacity(node)])
             case messages.Awards(task_ids, valid_ms):
-                node.handle(scheduler.Awarded(frozenset(task_ids), monotonic_ns() + valid_ms * 1_000_000))
+                node.handle(events.Awarded(frozenset(task_ids), monotonic_ns() + valid_ms * 1_000_000))
                 if task_ids:
                     node.poll()
                 return _offer(node)
@@ -37,7 +37,7 @@ async def answer(node: Node, request: messages.Request) -> Any:
                 if task_ids:
                     node.handle(await store_worker.do(store_worker.load, task_ids))
                     for task_id in await store_worker.do(store_worker.cancelled_here, task_ids):
-                        node.handle(scheduler.CancelRequested(task_id))
+                        node.handle(events.CancelRequested(task_id))
                 return node.poll()
             case messages.Status(wanted):
                 node.poll()
@@ -59,7 +59,7 @@ async def answer(node: Node, request: messages.Request) -> Any:
                 return _describe_tasks(node, tasks)
             case messages.Cancel(task_id):
                 node.poll()
-                node.handle(scheduler.CancelRequested(task_id))
+                node.handle(events.CancelRequested(task_id))
                 runs_here = any(task.id == task_id for task in node.scheduler.placed_tasks)
                 try:
                     await store_worker.do(store_worker.store.cancel, task_id)
@@ -109,7 +109,7 @@ def _describe_tasks(node: Node, tasks: list[Task]) -> list[dict[str, Any]]:
 def _describe_run(node: Node, task: Task, entry: dict[str, Any]) -> dict[str, Any]:
     """What only the agent that runs a task knows of it."""
     run, record = task.placed, task.record
-    described: dict[str, Any] = {"pid": run.usage.pid}
+    described: dict[str, Any] = {"pid": run.usage.pid, "swapped_bytes": run.usage.swapped_bytes}
     if run.leaving:
         return described
     if node.scheduler.switch is not Switch.ON:

@@ -13,8 +13,8 @@ import uvloop
 from freeride.agents import launches, lock, membership, mps_sharing, requests, restarter, sharing
 from freeride.agents.node import POLL_INTERVAL_S, Node
 from freeride.agents.options import Options
+from freeride.agents.policy.events import Stopping
 from freeride.agents.policy.model import Trainer
-from freeride.agents.policy.scheduler import Stopping
 from freeride.agents.recorder import Recorder
 from freeride.bus import control, events, native
 from freeride.errors import FreeRideError

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from freeride.agents.policy.scheduler import Loaded
+from freeride.agents.policy.events import Loaded
 from freeride.agents.watch_threads import WatchThreads
 from freeride.errors import FreeRideError
 from freeride.store import runs

@@ -23,6 +23,9 @@ NOBODY = 0
 FOREVER = NEED_LONGEST = 2**64 - 1
 ANY_LENGTH_US = 10**9
 HOST_FREE, HOST_HELD, HOST_PARKED = range(3)
+MEMORY_NOT_WANTED, MEMORY_WANTED, MEMORY_GIVEN, MEMORY_SWAP_WANTED = range(4)
+SWAP_NONE, SWAP_LEAVING, SWAP_OUT, SWAP_RETURNING = range(4)
+SWAP_NO_FAILURE, SWAP_FAILED, SWAP_SHARES_MEMORY = range(3)
 SLICES_UNTESTED, SLICES_WORK, SLICES_REFUSED, SLICES_IGNORED = range(4)
 
 
@@ -43,7 +46,7 @@ class IterationFields(ctypes.Structure):
 
 
 class GpuUserFields(ctypes.Structure):
-    _fields_ = _fields(c_uint64, "pid bytes")
+    _fields_ = _fields(c_uint64, "pid bytes swappable_bytes swapped_bytes")
 
 
 class ProgramFields(ctypes.Structure):
@@ -56,11 +59,11 @@ class LaneFields(ctypes.Structure):
 
 class SlotFields(ctypes.Structure):
     _fields_ = (
-        *_fields(c_uint32, "doorbell host released frozen leases saving"),
+        *_fields(c_uint32, "doorbell host released frozen leases saving swap swap_doorbell"),
         *_fields(c_uint64, "margin_ns need_ns stopped_ns granted_ns leased_ns used_ns is_idle"),
         *_fields(c_uint64, "overrun_ns steps total step_due_ns preemption_count"),
         *_fields(c_uint64, "host_limit_bytes host_bytes host_refused_bytes"),
-        *_fields(c_uint64, "gpu_limit_bytes gpu_unseen_bytes gpu_refused_bytes"),
+        *_fields(c_uint64, "gpu_limit_bytes gpu_unseen_bytes gpu_refused_bytes swap_room_bytes swap_failure"),
         *_fields(c_uint32, "lease_left has_long_launches stream_changes lane_count slice_us"),
         *_fields(c_uint32, "supervisor_pid memory_request is_terminated"),
         ("priority", c_int64),
@@ -80,6 +83,7 @@ class PageFields(ctypes.Structure):
         *_fields(c_uint64, "silent_after_ns silent_epoch silent_total_ns bubble_count bubble_total_ns"),
         *_fields(c_uint64, "control_until_ns iteration_count marks_iterations trainer_pid"),
         *_fields(c_uint64, "reserved_bytes peak_reserved_bytes"),
+        *_fields(c_uint64, "watches_cache cached_bytes cached_epoch cache_wanted_epoch"),
         ("bubbles", BubbleFields * BUBBLE_RING),
         ("iterations", IterationFields * ITERATION_RING),
         ("programs", ProgramFields * PROGRAMS),
@@ -91,6 +95,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "fr_page_struct_bytes": (c_uint64, []),
     "fr_doorbell_wait": (c_bool, [c_void_p, c_uint32, c_uint64]),
     "fr_doorbell_ring": (None, [c_void_p]),
+    "fr_swap": (c_bool, [c_void_p, c_uint32, c_uint32]),
     "fr_open": (c_uint64, [c_void_p, c_uint32, c_uint64]),
     "fr_open_free_device": (None, [c_void_p]),
     "fr_open_silence": (c_uint64, [c_void_p]),

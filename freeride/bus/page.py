@@ -152,6 +152,10 @@ class Page:
     def ring(self, owner: int) -> None:
         native.library().fr_doorbell_ring(ctypes.addressof(self.slot(owner)))
 
+    def swap(self, owner: int, earlier: int, later: int) -> bool:
+        """Begins a move of the task's memory, unless someone else has changed its state first."""
+        return bool(native.library().fr_swap(ctypes.addressof(self.slot(owner)), earlier, later))
+
     def freeze(self, owner: int, frozen: bool = True) -> None:
         if self.slot(owner).frozen != frozen:
             self.slot(owner).frozen = frozen

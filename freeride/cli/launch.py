@@ -36,6 +36,7 @@ def launch(
     address: Address = None,
     lend_unused: node_commands.LendUnused = "off",
     lend_silent: node_commands.LendSilent = "off",
+    lend_memory: node_commands.LendMemory = False,
     adapt: Annotated[
         bool,
         typer.Option("--adapt", help="Change the pipeline's schedule while a link is slow, as attach(adapt=True)."),
@@ -55,6 +56,7 @@ def launch(
         address=address or "",
         lend_unused=lend_unused,
         lend_silent=lend_silent,
+        lend_memory=lend_memory,
     )
     device_ids = _readable(devices.split(",")) if devices else None
     if shutil.which(command[0]) is None:
@@ -68,6 +70,8 @@ def launch(
             os.environ["FREERIDE_ADAPT"] = "1"
         flags = [f"--max-slowdown={max_slowdown}", f"--reserve={reserve}", f"--sharing={sharing}"]
         flags += [f"--address={_usable(address)}", f"--lend-unused={lend_unused}", f"--lend-silent={lend_silent}"]
+        if lend_memory:
+            flags.append("--lend-memory")
         if metrics_port:
             flags.append(f"--metrics-port={metrics_port}")
         is_usual = options == node_commands.agent_options("1%", "0", node_commands.Sharing.ISOLATED) and not devices

@@ -55,6 +55,10 @@ LendSilent = Annotated[
         metavar="DURATION", help="Lend a launched program's GPU once it has been idle so long, such as 200ms."
     ),
 ]
+LendMemory = Annotated[
+    bool,
+    typer.Option("--lend-memory", help="Swap commands' GPU memory to the host, and lend the trainer's in long waits."),
+]
 MetricsPort = Annotated[
     str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there; by default on loopback.")
 ]
@@ -84,7 +88,12 @@ def agent_options(
     address: str | None = "",
     lend_unused: str = "off",
     lend_silent: str = "off",
+    lend_memory: bool = False,
 ) -> Options:
+    if lend_memory and sharing is Sharing.MPS:
+        raise FreeRideError(
+            "--lend-memory needs --sharing isolated: under MPS, a swap gone wrong could end the training"
+        )
     if lend_unused != "off" and sharing is Sharing.MPS:
         raise FreeRideError("--lend-unused needs --sharing isolated: MPS hides who uses a GPU")
     return Options(
@@ -92,6 +101,7 @@ def agent_options(
         reserve_bytes=0 if reserve.rstrip("KMGTkmgt") == "0" else parse_size_bytes(reserve),
         lend_unused_ns=None if lend_unused == "off" else int(parse_duration_s(lend_unused) * 1e9),
         lend_silent_ns=_silence_ns(lend_silent),
+        lend_memory=lend_memory,
         use_mps=sharing is Sharing.MPS,
         for_launches=for_launches,
         cluster_address=cluster_address.chosen(address),
@@ -108,6 +118,7 @@ def agents(
     address: Address = None,
     lend_unused: LendUnused = "off",
     lend_silent: LendSilent = "off",
+    lend_memory: LendMemory = False,
     for_launches: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run this node's agent, until Ctrl-C or SIGTERM.
@@ -117,7 +128,7 @@ def agents(
     from freeride.agents import service
 
     options = agent_options(
-        max_slowdown, reserve, sharing, for_launches, metrics_port, address, lend_unused, lend_silent
+        max_slowdown, reserve, sharing, for_launches, metrics_port, address, lend_unused, lend_silent, lend_memory
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     service.run(None if devices is None else devices.split(","), options)

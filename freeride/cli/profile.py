@@ -51,7 +51,7 @@ def profile(
     for device in served:
         device_names.require_present(device)
     with private_directory():
-        with running_agent(served, "--max-slowdown=off", f"--lend-silent={SILENCE}"):
+        with running_agent(served, "--max-slowdown=off", f"--lend-silent={SILENCE}", "--lend-memory"):
             exit_code, was_stopped = _train(command, as_json)
         found, _ = history_reader.load(history_writer.folder(Paths.from_environment().state))
     failure = exit_code if exit_code and not was_stopped else None

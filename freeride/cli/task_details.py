@@ -25,6 +25,7 @@ def _facts(store: Store, task: dict[str, Any]) -> dict[str, str | None]:
     directory = store.directory(task_id)
     submitted = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(task["submitted_at"]))
     memory_bytes = {"on the GPU": task["gpu_memory_bytes"], "on the host": task["host_memory_bytes"]}
+    memory_bytes["swapped out"] = task["swapped_bytes"]
     log = f"`freeride logs {task_id}`"
     if not is_whole(task_id):
         file = directory / f"{logs.PREFIX}{logs.segments(directory)[-1]}"

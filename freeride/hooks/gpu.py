@@ -1,6 +1,7 @@
 """Follows a PyTorch trainer's GPU, which reaches a wait long after its host does."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import queue
@@ -37,6 +38,29 @@ def reserved_bytes(index: int) -> tuple[int, int]:
     """What torch's allocator holds, and the most that it has held."""
     reserved = sys.modules["torch"].cuda.memory_stats_as_nested_dict(index).get("reserved_bytes", {}).get("all", {})
     return reserved.get("current", 0), reserved.get("peak", 0)
+
+
+def cached_bytes(index: int) -> int:
+    """What it could release: a segment that is partly in use stays."""
+    stats = sys.modules["torch"].cuda.memory_stats_as_nested_dict(index)
+    reserved, active, split = (
+        stats.get(name, {}).get("all", {}).get("current", 0)
+        for name in ("reserved_bytes", "active_bytes", "inactive_split_bytes")
+    )
+    return max(0, int(reserved - active - split))
+
+
+def release_cache(index: int) -> None:
+    """On a thread of ours."""
+    _enter(index)
+    with contextlib.suppress(RuntimeError):  # the trainer has just begun to capture a graph
+        sys.modules["torch"].cuda.empty_cache()
+
+
+def _enter(index: int) -> None:
+    """For a thread of ours, which would else make a context on GPU 0, and could break a graph's capture."""
+    sys.modules["torch"].cuda.set_device(index)
+    cuda.driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE)))
 
 
 class GpuQueue:
@@ -102,17 +126,12 @@ class GpuQueue:
         if not self._asking.acquire(blocking=False):
             return False
         try:
-            self._enter()
+            _enter(self.index)
             stream, captures = self._stream, ctypes.c_int()
             cuda.driver().cuStreamIsCapturing(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(captures))
             return not self._pending and not captures.value and bool(stream.query())
         finally:
             self._asking.release()
-
-    def _enter(self) -> None:
-        """For a thread of ours, which would else make a context on GPU 0, and could break a graph's capture."""
-        self._cuda.set_device(self.index)
-        cuda.driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE)))
 
     def let_finish(self) -> None:
         deadline_s = time.monotonic() + PATIENCE_S
@@ -128,7 +147,7 @@ class GpuQueue:
 
     def _run(self) -> None:
         try:
-            self._enter()
+            _enter(self.index)
             while True:
                 self._wake.get()
                 while self._pending:

@@ -117,12 +117,12 @@ class Lender:
         if (timeline := self._timeline) is None:
             return
         mark = partial(timeline.mark_iteration, number, marker)
-        if self._runs_ahead():
+        if self.runs_ahead():
             self.when_reached(mark)
         else:
             mark()
 
-    def _runs_ahead(self) -> bool:
+    def runs_ahead(self) -> bool:
         return self._gpu is not None and self._gpu.has_stream_waits
 
     def follow(self, gpu_index: int) -> gpu.GpuQueue:
@@ -150,7 +150,7 @@ class Lender:
     def takes_turns(self) -> bool:
         """Whether a task takes turns with this trainer's spinning kernels. Its waits must then be timed exactly."""
         timeline = self._timeline
-        if timeline is None or not self._runs_ahead():
+        if timeline is None or not self.runs_ahead():
             return False
         return self.has_tasks() and not timeline.page.fields.shares_mps
 

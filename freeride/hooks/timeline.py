@@ -21,6 +21,7 @@ import zmq
 from freeride.bus import events, messages
 from freeride.bus.page import Page, Role, has_agent
 from freeride.hooks import resources, signals
+from freeride.hooks.cache import Cache
 from freeride.hooks.iterations import Iterations
 from freeride.hooks.waits import ANCHOR_NS, Close, Command, Offer, Revise, Wait
 from freeride.system.devices import core_of
@@ -37,6 +38,8 @@ class Owner(Protocol):
     """What the timer needs of the lender."""
 
     def has_run_dry(self) -> bool: ...
+
+    def runs_ahead(self) -> bool: ...
 
     def end_if_abandoned(self) -> None: ...
 
@@ -56,6 +59,7 @@ class Timeline:
         self._terms_in_page: tuple[int, ...] | None = None  # the last offer, but for its forecast
         self._anchor_ns = self._report_at_ns = self._next_epoch = 0
         self._iterations = Iterations()
+        self._cache = Cache(page, device)
         self._wake = queue.SimpleQueue[bool]()  # False ends the timer
         self._socket = events.connect_publisher(paths.events_endpoint)
         # Past pyzmq's Python wrapper, which costs as much again when the caches are cold.
@@ -202,6 +206,8 @@ class Timeline:
                     tick_ns = now_ns + LOOK_FOR_STALLS_NS
                     self._owner.end_if_abandoned()
                     self._lend_if_stalled()
+                    if self.lends:
+                        self._cache.look(may_have_receives_posted=self._owner.runs_ahead())
         except Exception as error:
             self._owner.fail(error)
 

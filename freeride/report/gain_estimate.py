@@ -99,6 +99,7 @@ def _device(device: Device, size: Size, price: float | None, has_failed: bool) -
         "kinds": _kinds(device, totals, bubble_share),
         "trainer_peak_bytes": device.trainer_peak_bytes,
         "room_bytes": device.room_bytes,
+        "long_wait_room_bytes": device.long_wait_room_bytes,
         "host_room_bytes": device.host_room_bytes,
         "most_gain": gain,
         "most_hours_a_day": 24 * gain,
@@ -107,7 +108,14 @@ def _device(device: Device, size: Size, price: float | None, has_failed: bool) -
     }
     if _has_trained_enough(device, has_failed):
         return seen
-    unknown = ("bubble_share", "most_gain", "most_hours_a_day", "most_dollars_a_day", "room_bytes")
+    unknown = (
+        "bubble_share",
+        "most_gain",
+        "most_hours_a_day",
+        "most_dollars_a_day",
+        "room_bytes",
+        "long_wait_room_bytes",
+    )
     # The trainer's memory has not reached its peak either, so only a "no" is certain.
     return seen | dict.fromkeys(unknown) | {"kinds": [], "fits": False if seen["fits"] is False else None}
 

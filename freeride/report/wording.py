@@ -10,6 +10,7 @@ from freeride.report.gain_estimate import KINDS, LEAST_ITERATIONS
 from freeride.system.devices import core_of
 from freeride.units import format_size
 
+LEAST_MORE_ROOM_BYTES = 2**30
 MOST_TASKS_SHOWN = 50
 PIPELINE_FOUND_WITHIN_S = 2  # the agent asks for a trainer's stage once a second
 
@@ -208,9 +209,16 @@ def _profile_figures(profile: dict[str, Any]) -> list[str]:
     ]
 
 
+def _more_room(devices: list[dict[str, Any]]) -> list[str]:
+    more_bytes = [each["long_wait_room_bytes"] - each["room_bytes"] for each in devices if each["long_wait_room_bytes"]]
+    if max(more_bytes, default=0) < LEAST_MORE_ROOM_BYTES:
+        return []
+    return [f"With --lend-memory, up to {format_size(max(more_bytes))} more would fit on a GPU in the long waits."]
+
+
 def of_gain_estimate(profile: dict[str, Any], asks_for_a_fit: bool, failure: int | None = None) -> Summary:
     devices = profile["devices"]
-    headline = limits_of_profile(profile, failure) + _profile_figures(profile)
+    headline = limits_of_profile(profile, failure) + _profile_figures(profile) + _more_room(devices)
     verdicts = {True: "yes", False: "no", None: "unknown" if asks_for_a_fit else None}
     stages = [
         [

@@ -55,6 +55,7 @@ class Device:
     stage: int | None
     unhooked: str | None
     room_bytes: int | None
+    long_wait_room_bytes: int | None  # with --lend-memory
     host_room_bytes: int | None
     trainer_peak_bytes: int | None
     totals: Counter[str]
@@ -107,7 +108,8 @@ def _device(fields: dict[str, Any], timeline: dict[str, Any], offset_us: int) ->
     return Device(
         id=str(fields["id"]),
         **{name: optional(name, str) for name in ("name", "unhooked")},
-        **{name: optional(name, int) for name in ("stage", "room_bytes", "host_room_bytes", "trainer_peak_bytes")},
+        **{name: optional(name, int) for name in ("stage", "host_room_bytes", "trainer_peak_bytes")},
+        **{name: optional(name, int) for name in ("room_bytes", "long_wait_room_bytes")},
         totals=_totals(fields["totals"]),
         warm_up=_counts(fields["warm_up"]),
         sorted_ns=int(profile.get("bubble_ns", 0)),

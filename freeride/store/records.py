@@ -214,6 +214,7 @@ class Record:
             "step_s": self.measured.step_ns / 1e9 or None,
             "gpu_memory_bytes": self.measured.memory_bytes.get(Memory.GPU),
             "host_memory_bytes": self.measured.memory_bytes.get(Memory.HOST),
+            "swapped_bytes": 0,
         }
 
     def to_json(self) -> dict[str, Any]:

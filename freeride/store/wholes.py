@@ -33,6 +33,7 @@ def describe_sharded(whole_id: str, shards: list[Entry]) -> Entry:
         "attempts": max(shard["attempts"] for shard in shards),
         "granted_s": sum(shard["granted_s"] for shard in shards),
         "used_s": sum(shard["used_s"] for shard in shards),
+        "swapped_bytes": sum(shard["swapped_bytes"] for shard in shards),
         "remaining_s": _remaining_s(shards),
         "reason": "; ".join(reasons) or None,
     }
@@ -61,6 +62,7 @@ def describe_watch(store: Store, watch_id: str, tasks: list[Entry], *, is_cancel
         "steps": counts[State.DONE],
         "granted_s": sum(task["granted_s"] for task in tasks),
         "used_s": sum(task["used_s"] for task in tasks),
+        "swapped_bytes": sum(task["swapped_bytes"] for task in tasks),
         "reason": "; ".join(reasons),
     }
 

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 typedef int CUresult;
-typedef unsigned long long CUdeviceptr;
+typedef unsigned long long CUdeviceptr, CUmemHandle;
 typedef void *CUstream, *CUevent, *CUfunction, *CUcontext, *CUgraph, *CUgraphNode, *CUgraphExec;
 
 /* The newest CUDA whose calls have been checked against our wrappers. */
@@ -27,6 +27,8 @@ typedef void *CUstream, *CUevent, *CUfunction, *CUcontext, *CUgraph, *CUgraphNod
 #define CU_STREAM_PER_THREAD ((CUstream)0x2)
 #define CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM 2u
 #define CU_MEMHOSTREGISTER_PORTABLE_AND_DEVICEMAP 3u
+#define CU_STREAM_NON_BLOCKING 1u
+#define CU_EVENT_DISABLE_TIMING 2u
 #define CU_STREAM_CAPTURE_MODE_RELAXED 2
 #define CU_STREAM_MEM_OP_WAIT_VALUE_32 1
 #define CU_STREAM_MEM_OP_WRITE_VALUE_32 2
@@ -35,6 +37,9 @@ typedef void *CUstream, *CUevent, *CUfunction, *CUcontext, *CUgraph, *CUgraphNod
 #define CU_POINTER_ATTRIBUTE_MEMORY_TYPE 2
 #define CU_MEMORYTYPE_DEVICE 2u
 #define CU_MEM_LOCATION_TYPE_DEVICE 1
+#define CU_MEM_ALLOCATION_TYPE_PINNED 1
+#define CU_MEM_ACCESS_NONE 0
+#define CU_MEM_ACCESS_READ_AND_WRITE 3
 #define CU_DEVICE_ATTRIBUTE_MPS_ENABLED 133
 
 typedef struct {
@@ -60,10 +65,22 @@ typedef struct {
     CUstream stream;
 } CUdeviceLaunch;
 
-/* The start of the driver's structure. */
 typedef struct {
     int type, handle_types, location_type, location_id;
+    void *for_windows;
+    unsigned char compression, allows_rdma;
+    unsigned short usage;
+    unsigned char reserved[4];
 } CUmemAllocationProp;
+
+typedef struct {
+    int location_type, location_id, protection;
+} CUmemAccessDesc;
+
+/* Each form of a call has its own default stream. */
+static inline CUstream driver_stream(CUstream stream, bool per_thread) {
+    return stream ? stream : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+}
 
 typedef void (*any_function)(void);
 

@@ -2,6 +2,7 @@
 #include "driver/wrap.h"
 #include "gate.h"
 #include "graphs.h"
+#include "swap.h"
 
 /* Each takes about a stride: over PCIe, and within the device. */
 #define HOST_PIECE_BYTES ((size_t)8 << 20)
@@ -10,9 +11,11 @@
 #define UNPACK(...) __VA_ARGS__
 
 #define GATED_WORK(stream, work, arguments)                \
+    swap_enter();                                          \
     gate_pass pass = gate_enter(stream, per_thread, work); \
     result = real arguments;                               \
     gate_leave(pass);                                      \
+    swap_leave();                                          \
     gate_note_result(result);
 #define GATED(stream, launch, arguments) GATED_WORK(stream, (gate_work){.key = launch}, arguments)
 #define GATED_COPY(stream, arguments) GATED_WORK(stream, (gate_work){.is_copy = true}, arguments)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "pieces.h"
 #include "task.h"
 
 /* A wait takes the GPU several microseconds, and a close costs the trainer up to a stride. */
@@ -72,6 +73,7 @@ CUcontext gate_context(CUstream stream) {
     pthread_mutex_lock(&lock);
     if (!page_on_device || id != context_id) {
         if (page_on_device) timing_forget_events();
+        if (page_on_device || (pieces_context() && context != pieces_context())) pieces_stop_swapping();
         DRIVER(cuCtxPushCurrent_v2, (CUcontext), context);
         register_page();
         DRIVER(cuCtxPopCurrent_v2, (CUcontext *), &popped);
@@ -170,7 +172,7 @@ static uint64_t present_stride_ns(void) {
 }
 
 gate_pass gate_enter(CUstream stream, bool per_thread, gate_work work) {
-    if (!stream) stream = per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+    stream = driver_stream(stream, per_thread);
     if (!gate_context(stream)) return (gate_pass){0};
     int capturing = 0;
     DRIVER(cuStreamIsCapturing, (CUstream, int *), stream, &capturing);

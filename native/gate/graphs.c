@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "driver/wrap.h"
+#include "swap.h"
 #include "task.h"
 
 #define UNKNOWN_NODE_NS (GATE_STRIDE_NS / 4)
@@ -184,10 +185,10 @@ static void remove_waits(plan *places) {
 #define INSTANTIATE(flags, arguments)                                       \
     plan *places = make_plan(graph, flags);                                 \
     size_t added = add_waits(places, graph);                                \
-    result = real arguments;                                                \
+    UNSWAPPED(result = real arguments;)                                     \
     remove_waits(places);                                                   \
     if (places && (!added || result != CUDA_SUCCESS)) places->wait_count = 0; \
-    if (added && result != CUDA_SUCCESS) result = real arguments;           \
+    if (added && result != CUDA_SUCCESS) { UNSWAPPED(result = real arguments;) } \
     if (places && result == CUDA_SUCCESS) keep(places, *made);              \
     else free(places);
 
@@ -207,7 +208,7 @@ WRAP(cuGraphInstantiateWithParams, , _ptsz, (CUgraphExec *made, CUgraph graph, u
 #define UPDATE(arguments)             \
     plan *places = plan_of(executable); \
     add_waits(places, graph);         \
-    result = real arguments;          \
+    UNSWAPPED(result = real arguments;) \
     remove_waits(places);
 
 WRAP_PLAIN(cuGraphExecUpdate, , (CUgraphExec executable, CUgraph graph, void *node, void *outcome),

@@ -18,6 +18,7 @@ static void map_page(void) {
     task.slot = fr_slot_of(task.page, task.owner);
     task.gated = !fr_variable_is("FREERIDE_GATED", "0");
     task.under_mps = fr_variable_is("FREERIDE_SHARING", "mps");
+    task.swaps = fr_variable_is("FREERIDE_SWAPS", "1");
 }
 
 bool task_find(void) {

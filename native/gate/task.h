@@ -8,7 +8,7 @@ typedef struct {
     fr_page *page;
     fr_slot *slot;
     uint32_t owner;
-    bool gated, under_mps;
+    bool gated, under_mps, swaps;
 } side_task;
 
 extern side_task task;

@@ -16,6 +16,8 @@
 #define FREEING_NS 150000000u
 /* A trainer that asks again this soon is growing piece by piece, so it gets everything at once. */
 #define STILL_GROWING_NS 1000000000u
+/* It is renewed at each try. */
+#define SWAP_LEASE_NS 100000000u
 
 /* Kept from the start, since a program may clear its environment. */
 static char live_directory[PATH_MAX - 64];
@@ -71,10 +73,11 @@ uint64_t guard_side_bytes(void) {
 }
 
 /* The lowest priority, then the largest. NULL if all have been asked. */
-static fr_slot *next_to_go(fr_page *page) {
+static fr_slot *next_to_go(fr_page *page, bool is_swapped_out) {
     fr_slot *found = NULL;
     for (fr_slot *slot = page->slots; slot < page->slots + FR_SLOTS; slot++) {
         if (!slot->supervisor_pid || slot->memory_request != FR_MEMORY_NOT_WANTED) continue;
+        if ((slot->swap == FR_SWAP_OUT) != is_swapped_out) continue;
         bool goes_first = !found || slot->priority < found->priority ||
                           (slot->priority == found->priority && fr_gpu_bytes(slot) > fr_gpu_bytes(found));
         if (goes_first) found = slot;
@@ -82,29 +85,53 @@ static fr_slot *next_to_go(fr_page *page) {
     return found;
 }
 
-/* Asks tasks until they hold `bytes` together. Returns false if some were spared. */
-static bool ask(fr_page *page, uint64_t bytes) {
+/* Asks tasks until they give `bytes` together. Those that are swapped out still have their contexts to give.
+ * Returns false if there was nobody to ask. */
+static bool ask(fr_page *page, uint64_t bytes, bool is_swapped_out) {
     uint64_t asked_bytes = 0;
-    for (fr_slot *slot; (slot = next_to_go(page));) {
-        if (asked_bytes >= bytes) return false;
-        asked_bytes += fr_gpu_bytes(slot);
-        slot->memory_request = FR_MEMORY_WANTED;
+    bool has_asked = false;
+    for (fr_slot *slot; asked_bytes < bytes && (slot = next_to_go(page, is_swapped_out)); has_asked = true) {
+        bool swaps = fr_is_moving_memory(slot) || (!is_swapped_out && slot->swap_room_bytes && fr_swappable_bytes(slot));
+        asked_bytes += swaps ? fr_swappable_bytes(slot) : fr_gpu_bytes(slot);
+        slot->memory_request = swaps ? FR_MEMORY_SWAP_WANTED : FR_MEMORY_WANTED;
         page->memory_requests++;
         fr_doorbell_ring(&slot->doorbell);
     }
-    return true;
+    return has_asked;
+}
+
+/* FR_NOBODY if no task has this request. */
+static uint32_t first_asked(fr_page *page, enum fr_memory_request request) {
+    for (uint32_t owner = 1; owner <= FR_SLOTS; owner++)
+        if (fr_slot_of(page, owner)->supervisor_pid && fr_slot_of(page, owner)->memory_request == request) return owner;
+    return FR_NOBODY;
 }
 
 static bool is_anyone_leaving(fr_page *page) {
-    for (unsigned i = 0; i < FR_SLOTS; i++)
-        if (page->slots[i].supervisor_pid && page->slots[i].memory_request == FR_MEMORY_WANTED) return true;
-    return false;
+    return first_asked(page, FR_MEMORY_SWAP_WANTED) || first_asked(page, FR_MEMORY_WANTED);
 }
 
 /* Their supervisors must be dead or stopped, and the next call need not wait for them again. */
 static void give_up_on_the_leaving(fr_page *page) {
-    for (unsigned i = 0; i < FR_SLOTS; i++)
-        atomic_compare_exchange_strong(&page->slots[i].memory_request, &(uint32_t){FR_MEMORY_WANTED}, FR_MEMORY_GIVEN);
+    for (fr_slot *slot = page->slots; slot < page->slots + FR_SLOTS; slot++) {
+        atomic_compare_exchange_strong(&slot->memory_request, &(uint32_t){FR_MEMORY_SWAP_WANTED}, FR_MEMORY_GIVEN);
+        atomic_compare_exchange_strong(&slot->memory_request, &(uint32_t){FR_MEMORY_WANTED}, FR_MEMORY_GIVEN);
+    }
+}
+
+/* A swap first finishes the work that the task has queued. The trainer waits anyway, so it lends the GPU for that. */
+static void lend_for_a_swap(guard_request *request, uint64_t now_ns) {
+    fr_page *page = request->page;
+    uint32_t owner = first_asked(page, FR_MEMORY_SWAP_WANTED);
+    if (!owner) {
+        fr_close_epoch(page, request->opened_epoch);
+        return;
+    }
+    uint32_t epoch = fr_open_until_a_launch(page);
+    if (epoch) request->opened_epoch = epoch;
+    uint64_t word = page->word;
+    if (fr_owner(word) != owner) fr_revoke(page, word);
+    fr_grant(page, fr_epoch(word), owner, now_ns + SWAP_LEASE_NS);
 }
 
 /* False if tasks cannot help: there are none, or the GPU is too small for the call anyway. */
@@ -114,12 +141,12 @@ static bool begin(guard_request *request, uint64_t now_ns) {
     size_t free_bytes = 0, total_bytes = SIZE_MAX;
     DRIVER(cuMemGetInfo_v2, (size_t *, size_t *), &free_bytes, &total_bytes);
     bool is_still_growing = now_ns < page->memory_wanted_until_ns;
-    bool has_tasks = next_to_go(page) || is_anyone_leaving(page);
+    bool has_tasks = next_to_go(page, false) || next_to_go(page, true) || is_anyone_leaving(page);
     if (!(has_tasks || is_still_growing) || request->bytes > total_bytes) return false;
     request->give_up_ns = now_ns + PATIENCE_NS;
     request->last_given_ns = now_ns;
     uint64_t missing_bytes = request->bytes > free_bytes ? request->bytes - free_bytes : 1;
-    request->has_asked_all = ask(page, is_still_growing ? UINT64_MAX : missing_bytes);
+    ask(page, is_still_growing ? UINT64_MAX : missing_bytes, false);
     return true;
 }
 
@@ -131,12 +158,12 @@ bool guard_make_room(guard_request *request) {
         give_up_on_the_leaving(page);
         return false;
     }
+    lend_for_a_swap(request, now_ns);
     if (is_anyone_leaving(page)) {
         page->memory_wanted_until_ns = now_ns + STILL_GROWING_NS;
         request->last_given_ns = now_ns;
     } else if (now_ns >= request->last_given_ns + FREEING_NS) {
-        if (request->has_asked_all) return false;
-        request->has_asked_all = ask(page, UINT64_MAX);
+        if (!ask(page, UINT64_MAX, false) && !ask(page, UINT64_MAX, true)) return false;
         request->last_given_ns = now_ns;
     }
     usleep(TRY_EVERY_US);
@@ -144,5 +171,7 @@ bool guard_make_room(guard_request *request) {
 }
 
 void guard_finish(guard_request *request) {
-    if (request->page) munmap(request->page, FR_PAGE_BYTES);
+    if (!request->page) return;
+    fr_close_epoch(request->page, request->opened_epoch);
+    munmap(request->page, FR_PAGE_BYTES);
 }

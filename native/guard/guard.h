@@ -14,7 +14,7 @@ typedef struct {
     uint64_t bytes; /* 0 if unknown */
     fr_page *page;
     uint64_t give_up_ns, last_given_ns;
-    bool has_asked_all;
+    uint32_t opened_epoch; /* 0 unless it has lent the GPU for a swap */
 } guard_request;
 
 /* Asks side tasks for their memory, and waits a moment. False when the call is not worth making again. */

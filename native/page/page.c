@@ -106,7 +106,9 @@ static bool is_task(uint32_t owner) { return owner != FR_NOBODY && owner <= FR_S
 static uint32_t first_in_queue(uint32_t run_queue) { return run_queue & ((1u << FR_OWNER_BITS) - 1); }
 
 bool fr_is_barred(fr_page *page, uint32_t owner, uint64_t now_ns) {
-    return fr_slot_of(page, owner)->frozen || now_ns < page->control_until_ns;
+    fr_slot *slot = fr_slot_of(page, owner);
+    uint32_t swap = slot->swap;
+    return slot->frozen || swap == FR_SWAP_OUT || (now_ns < page->control_until_ns && swap != FR_SWAP_LEAVING);
 }
 
 static bool may_have(fr_page *page, uint64_t word, uint64_t now_ns) {
@@ -124,17 +126,19 @@ static bool is_long_enough(fr_page *page, uint64_t word, uint64_t need_ns, uint6
 }
 
 static uint32_t choose_owner(fr_page *page, uint32_t epoch, uint64_t now_ns, bool must_use) {
-    uint32_t fallback = FR_NOBODY;
+    uint32_t first_with_work = FR_NOBODY, fallback = FR_NOBODY;
     for (uint32_t run_queue = page->run_queue; run_queue; run_queue >>= FR_OWNER_BITS) {
         uint32_t owner = first_in_queue(run_queue);
         if (!may_have(page, fr_word(epoch, owner), now_ns)) continue;
         fr_slot *slot = fr_slot_of(page, owner);
+        if (fr_is_moving_memory(slot)) return owner;
+        if (first_with_work) continue;
         uint64_t need_ns = slot->need_ns;
         bool has_work = need_ns || (slot->host != FR_HOST_FREE && !slot->is_idle);
-        if (has_work && is_long_enough(page, fr_word(epoch, owner), need_ns, now_ns)) return owner;
+        if (has_work && is_long_enough(page, fr_word(epoch, owner), need_ns, now_ns)) first_with_work = owner;
         if (!fallback && !must_use) fallback = owner;
     }
-    return fallback;
+    return first_with_work ? first_with_work : fallback;
 }
 
 uint32_t fr_choose_owner(fr_page *page, uint32_t epoch) { return choose_owner(page, epoch, fr_now_ns(), false); }

@@ -49,7 +49,17 @@ enum fr_time_slices {
 };
 
 /* The trainer's guard asks for a task's GPU memory, and the task's supervisor answers. */
-enum fr_memory_request { FR_MEMORY_NOT_WANTED, FR_MEMORY_WANTED, FR_MEMORY_GIVEN };
+enum fr_memory_request {
+    FR_MEMORY_NOT_WANTED,
+    FR_MEMORY_WANTED, /* the task is killed */
+    FR_MEMORY_GIVEN,
+    FR_MEMORY_SWAP_WANTED, /* it ends as NOT_WANTED, or as WANTED if the swap takes too long */
+};
+
+/* Where a task's GPU memory is. The agent begins each move, the gates carry it out in the task's leases, and the
+ * supervisor ends it. The supervisor also begins a move out for the guard, and a gate if a return fails. */
+enum fr_swap { FR_SWAP_NONE, FR_SWAP_LEAVING, FR_SWAP_OUT, FR_SWAP_RETURNING };
+enum fr_swap_failure { FR_SWAP_NO_FAILURE, FR_SWAP_FAILED, FR_SWAP_SHARES_MEMORY };
 
 /* The GPU writes marks as it works through a task's streams. A mark is a place in its stream, counted
  * in microseconds of forecast work, and one of these. */
@@ -86,6 +96,7 @@ typedef struct {
 /* One process's GPU allocations. The process takes the entry, and the supervisor frees it. */
 typedef struct {
     _Atomic uint64_t pid, bytes;
+    _Atomic uint64_t swappable_bytes, swapped_bytes; /* on the GPU, and on the host */
 } fr_gpu_user;
 
 /* A launched process that uses the GPU. Its guard writes the entry, and holds its lock for as long as it lives. */
@@ -107,6 +118,8 @@ typedef struct {
     _Atomic uint32_t frozen;   /* agent and `freeride pause`: no leases, and no host work either */
     _Atomic uint32_t leases;   /* whoever grants: a count */
     _Atomic uint32_t saving;   /* task: it is writing a checkpoint */
+    _Atomic uint32_t swap;     /* by fr_swap alone */
+    _Atomic uint32_t swap_doorbell; /* futex, for the gates */
     _Atomic uint64_t margin_ns;  /* agent: how long before a forecast end the lease stops */
     _Atomic uint64_t need_ns;  /* task: the lease that it waits for, 0 if it does not wait */
     _Atomic uint64_t stopped_ns;  /* supervisor: time spent under SIGSTOP */
@@ -125,6 +138,8 @@ typedef struct {
     _Atomic uint64_t gpu_limit_bytes;    /* agent; 0 is no limit */
     _Atomic uint64_t gpu_unseen_bytes;   /* agent: for each user, its context and what else no wrapper sees */
     _Atomic uint64_t gpu_refused_bytes;  /* gate: if its last request was refused, what it would have held */
+    _Atomic uint64_t swap_room_bytes;    /* agent: the host memory that a swap may take; 0 if there can be none */
+    _Atomic uint64_t swap_failure;       /* gate: an fr_swap_failure, for which the supervisor kills the task */
     _Atomic uint32_t lease_left;        /* supervisor: an fr_lease_left, which long launches wait on */
     _Atomic uint32_t has_long_launches; /* gate */
     _Atomic uint32_t stream_changes;    /* gate: counts the launches on another stream, and the waits for an event */
@@ -173,6 +188,10 @@ typedef struct {
     _Atomic uint64_t marks_iterations; /* trainer */
     _Atomic uint64_t trainer_pid;     /* trainer: in its own namespace, so never to be signalled */
     _Atomic uint64_t reserved_bytes, peak_reserved_bytes; /* trainer: by torch's allocator */
+    _Atomic uint64_t watches_cache;      /* agent: the trainer is to report its cache in long bubbles */
+    _Atomic uint64_t cached_bytes;       /* trainer: what that allocator could release... */
+    _Atomic uint64_t cached_epoch;       /* ...in this bubble */
+    _Atomic uint64_t cache_wanted_epoch; /* agent: in this bubble it is to release that */
     fr_bubble bubbles[FR_BUBBLE_RING]; /* trainer: the open one is at bubble_count */
     fr_iteration iterations[FR_ITERATION_RING]; /* trainer */
     fr_program programs[FR_PROGRAMS];
@@ -196,6 +215,11 @@ static inline uint32_t fr_us_between(uint32_t mark, uint32_t place_us) {
     return (fr_mark(place_us, FR_MARK_DONE) - (mark - fr_kind_of(mark))) >> FR_MARK_KIND_BITS;
 }
 
+static inline bool fr_is_moving_memory(fr_slot *slot) {
+    uint32_t swap = slot->swap;
+    return swap == FR_SWAP_LEAVING || swap == FR_SWAP_RETURNING;
+}
+
 /* Counted down from 0, which lets any launch start. The GPU compares such words as signed differences. */
 static inline uint32_t fr_lease_left(uint32_t left_us) { return left_us - FR_ANY_LENGTH_US; }
 
@@ -210,6 +234,10 @@ fr_page *fr_page_from_environment(uint32_t *owner);
 bool fr_supervisor_address(uint32_t supervisor_pid, struct sockaddr_un *address);
 /* What the task's processes hold together, their contexts included. */
 uint64_t fr_gpu_bytes(fr_slot *slot);
+uint64_t fr_swappable_bytes(fr_slot *slot);
+uint64_t fr_swapped_bytes(fr_slot *slot);
+/* Changes the slot's fr_swap if it is still `from`, and wakes all who care. */
+FR_EXPORT bool fr_swap(fr_slot *slot, uint32_t from, uint32_t to);
 /* Sleeps while the doorbell reads `seen`. False if a signal handler ran. */
 FR_EXPORT bool fr_doorbell_wait(_Atomic uint32_t *doorbell, uint32_t seen, uint64_t deadline_ns);
 FR_EXPORT void fr_doorbell_ring(_Atomic uint32_t *doorbell);
@@ -239,7 +267,8 @@ uint32_t fr_open_until_a_launch(fr_page *page);
 /* Guard and agent. Closes what either of those two has opened. */
 FR_EXPORT void fr_end_silence(fr_page *page);
 
-/* The first task in the run queue that can use the rest of bubble `epoch`, else the first that may have it. */
+/* A task that is moving its memory, else the first in the run queue that can use the rest of bubble `epoch`, else the
+ * first that may have it. */
 FR_EXPORT uint32_t fr_choose_owner(fr_page *page, uint32_t epoch);
 /* Agent. Lends bubble `epoch` until `until_ns`, or until its forecast end if that is 0.
  * With FR_NOBODY, it only sets that end. */

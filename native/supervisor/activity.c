@@ -96,6 +96,7 @@ static bool has_worked(fr_slot *slot, enum activity_source source, uint64_t ran_
 
 bool activity_update(fr_slot *slot, enum activity_source source, uint64_t ran_ns, uint64_t leased_ns) {
     static uint64_t unexamined_ns, undecided_ns; /* time that it could run, and lease time that is not yet booked */
+    if (slot->swap != FR_SWAP_NONE) return atomic_exchange(&slot->is_idle, 0); /* neither idle nor of use */
     unexamined_ns += ran_ns;
     undecided_ns += leased_ns;
     if (unexamined_ns < (source == ACTIVITY_OF_THE_CORE ? ACTIVITY_LOOK_NS : 1)) return false;

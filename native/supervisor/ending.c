@@ -20,6 +20,8 @@ void ending_follow_the_supervisor(void) {
     if (!ending_is_under_mps()) prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
+bool ending_is_asked_for(fr_slot *slot) { return slot->memory_request == FR_MEMORY_WANTED || slot->swap_failure; }
+
 static bool handles_sigterm(pid_t pid) {
     char line[128];
     snprintf(line, sizeof line, "/proc/%d/status", pid);

@@ -6,8 +6,10 @@
 
 #include "activity.h"
 #include "controls.h"
+#include "ending.h"
 #include "preemption.h"
 #include "slices.h"
+#include "swapping.h"
 #include "tree.h"
 
 /* A gated host may go on filling its queue for this long. After that it would only spin. */
@@ -150,7 +152,7 @@ static uint64_t hold_the_host(enforcer *self, uint64_t now_ns, bool has_a_turn, 
     fr_slot *slot = self->slot;
     uint32_t host = slot->host;
     uint64_t stop_queueing_ns = self->gated ? controls_stop_queueing_ns(self->page, now_ns) : FR_FOREVER;
-    bool empties_its_queue = now_ns >= stop_queueing_ns && !slot->saving;
+    bool empties_its_queue = now_ns >= stop_queueing_ns && !slot->saving && !fr_is_moving_memory(slot);
     /* A parked task needs no signal, but on a lent core its children do. */
     bool would_run = host == FR_HOST_HELD || (host == FR_HOST_PARKED && self->on_core && tree_size() > 1);
     bool may_run = !empties_its_queue && (has_a_turn || !(barred || would_run));
@@ -175,9 +177,9 @@ void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core) {
     prctl(PR_SET_TIMERSLACK, 1); /* the default would add 50 us to every close */
     for (;;) {
         uint32_t seen = slot->doorbell;
-        uint64_t word = page->word, now_ns = fr_now_ns();
+        uint64_t now_ns = fr_now_ns(), swap_wake_ns = swapping_advance(slot, now_ns), word = page->word;
         bool holds = fr_owner(word) == owner, barred = fr_is_barred(page, owner, now_ns);
-        if (slot->memory_request == FR_MEMORY_WANTED) kill(getpid(), SIGCHLD); /* wakes the main thread */
+        if (ending_is_asked_for(slot)) kill(getpid(), SIGCHLD); /* wakes the main thread */
         if (holds) {
             if (!self.held_word && gated) controls_measure_queue(slot);
             if (word != self.held_word) wake_the_idle(&self);
@@ -207,6 +209,6 @@ void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core) {
         if (standby_end_ns) wake_ns = earlier(wake_ns, earlier(standby_end_ns, now_ns + LOOK_AT_THE_IDLE_NS));
         uint64_t control_until_ns = page->control_until_ns;
         if (control_until_ns > now_ns) wake_ns = earlier(wake_ns, control_until_ns);
-        fr_doorbell_wait(&slot->doorbell, seen, wake_ns);
+        fr_doorbell_wait(&slot->doorbell, seen, earlier(wake_ns, swap_wake_ns));
     }
 }

@@ -4,7 +4,7 @@
  * the lock that keeps anyone from running the task a second time meanwhile.
  * stdin is a pipe from the agent: 'T' asks for SIGTERM to every process, 't' to the first alone, and its
  * end (the agent closed it, or died) for SIGKILL. stdout gets two lines, the task's pid and its exit code.
- * The trainer's guard asks for SIGKILL through the page.
+ * The trainer's guard asks for SIGKILL through the page, and so does a gate that cannot swap.
  */
 #include <dirent.h>
 #include <errno.h>
@@ -159,7 +159,7 @@ static int supervise(pid_t task, int signals) {
     fr_slot *slot = fr_slot_of(page, owner);
     uint64_t rescan_ns = 0;
     while (reap(task, &task_exited, &exit_code)) {
-        must_end |= task_exited || slot->memory_request == FR_MEMORY_WANTED;
+        must_end |= task_exited || ending_is_asked_for(slot);
         if (must_end || fr_now_ns() >= rescan_ns) {
             size_t size = tree_size();
             tree_rescan();

@@ -43,9 +43,12 @@ static uint64_t tree_bytes(uint64_t limit_bytes) {
 }
 
 int memory_watch_ms(fr_slot *slot, int longest_ms) {
+    if (slot->swap != FR_SWAP_NONE) return longest_ms; /* what a swap takes has a limit of its own */
     uint64_t limit_bytes = slot->host_limit_bytes;
     if (!limit_bytes) limit_bytes = UINT64_MAX;
-    uint64_t bytes = slot->host_bytes = tree_bytes(limit_bytes);
+    uint64_t bytes = tree_bytes(limit_bytes);
+    if (slot->swap != FR_SWAP_NONE) return longest_ms;
+    slot->host_bytes = bytes;
     if (bytes > limit_bytes) {
         slot->host_refused_bytes = bytes;
         return SHORTEST_MS;
@@ -60,8 +63,9 @@ void memory_forget_the_dead(fr_slot *slot) {
     for (unsigned i = 0; i < FR_LANES; i++)
         if (is_dead((pid_t)slot->lanes[i].pid)) slot->lanes[i].pid = 0;
     for (unsigned i = 0; i < FR_GPU_USERS; i++) {
-        if (!is_dead((pid_t)slot->gpu_users[i].pid)) continue;
-        slot->gpu_users[i].bytes = 0;
-        slot->gpu_users[i].pid = 0;
+        fr_gpu_user *user = &slot->gpu_users[i];
+        if (!is_dead((pid_t)user->pid)) continue;
+        user->bytes = user->swappable_bytes = user->swapped_bytes = 0;
+        user->pid = 0;
     }
 }

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freeride.agents.policy import memory, run_limits
+from freeride.agents.policy import events, memory, run_limits
 from freeride.agents.policy import scheduler as policy
 from freeride.agents.policy.model import Device, DeviceView, Haste, Trainer, Unused, Usage
 from freeride.bus.switch import Switch
@@ -30,26 +30,26 @@ class Node:
     def handle(self, event):
         for command in self.scheduler.handle(event):
             task = command.task
-            if isinstance(command, policy.Start):
-                self.handle(policy.Begun(task.record.moved_to(State.STARTING, attempts=task.record.attempts + 1)))
-            elif isinstance(command, policy.End):
+            if isinstance(command, events.Start):
+                self.handle(events.Begun(task.record.moved_to(State.STARTING, attempts=task.record.attempts + 1)))
+            elif isinstance(command, events.End):
                 self.ended[task.id] = command.haste
-            elif isinstance(command, policy.Finish):
-                self.handle(policy.Vacated(command.record))
+            elif isinstance(command, events.Finish):
+                self.handle(events.Vacated(command.record))
             elif task.record.state is State.QUEUED:
-                self.handle(policy.Loaded([(task.record.moved_to(State.FAILED, reason=command.reason), Needs())]))
+                self.handle(events.Loaded([(task.record.moved_to(State.FAILED, reason=command.reason), Needs())]))
 
     def submit(self, name, gpu=None, host=None, remembered=None, **options):
         sizes = {kind: gib * G for kind, gib in ((Memory.GPU, gpu), (Memory.HOST, host)) if gib}
         record = Record(
             name, Request(name, [name], "/", True, memory_bytes=sizes, **options), len(self.scheduler.tasks)
         )
-        self.handle(policy.Loaded([(record, remembered or Needs())]))
+        self.handle(events.Loaded([(record, remembered or Needs())]))
 
     def look(self, seconds=100, **view):
         self.views[GPU] = dataclasses.replace(self.views[GPU], **view)
         self.now_ns += int(seconds * S)
-        self.handle(policy.Observed(self.now_ns, self.host_room_bytes, self.views, self.usages, self.switch))
+        self.handle(events.Observed(self.now_ns, self.host_room_bytes, self.views, self.usages, self.switch))
         return [task.id for task in self.scheduler.placed_tasks]
 
     def works(self, name, gib):
@@ -62,7 +62,7 @@ class Node:
         task = self.scheduler.tasks[name]
         usage = dataclasses.replace(self.usages.pop(name, Usage()), refused_bytes={Memory.GPU: refused_gib * G})
         self.ended.pop(name, None)
-        self.handle(policy.Exited(name, usage, code, "it failed" if code else None))
+        self.handle(events.Exited(name, usage, code, "it failed" if code else None))
         return task.record.state
 
     def limit_gib(self, name):
@@ -271,7 +271,7 @@ def test_no_slot_has_two_owners_no_memory_is_promised_twice_and_every_task_ends(
         elif action == "switch":
             node.switch = [*Switch, Switch.ON][number % 4]
         elif chosen and action == "cancel":
-            node.handle(policy.CancelRequested(chosen))
+            node.handle(events.CancelRequested(chosen))
         elif chosen and action == "works":
             most_bytes = tasks[chosen].run.limit_bytes.get(Memory.GPU, 0)
             node.usages[chosen] = Usage(1, True, number, None, number * S, used_bytes={Memory.GPU: most_bytes // 2})

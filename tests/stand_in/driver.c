@@ -49,7 +49,7 @@ typedef struct {
 } stream;
 
 typedef struct {
-    _Atomic int ready;
+    _Atomic uint32_t reached, recorded; /* counts, since a wait is for the record that came before it */
     double clock_ms;
 } event;
 
@@ -91,7 +91,7 @@ static void *work(void *argument) {
         }
         if (next->kind == RECORD) {
             ((event *)next->address)->clock_ms = self->clock_ms;
-            ((event *)next->address)->ready = 1;
+            ((event *)next->address)->reached = (uint32_t)next->value;
         }
     }
     return NULL;
@@ -181,19 +181,18 @@ int cuStreamSynchronize(void *handle) {
     return cuStreamQuery(handle);
 }
 int cuStreamWaitEvent(void *handle, event *mark, unsigned flags) {
-    return push(find(handle, 0), (operation){WAIT, &mark->ready, NULL, 1});
+    return push(find(handle, 0), (operation){WAIT_AT_LEAST, &mark->reached, NULL, mark->recorded});
 }
 
 #include "graphs.c"
 
 int cuEventCreate(event **made, unsigned flags) { return *made = calloc(1, sizeof **made), 0; }
 int cuEventRecord(event *mark, void *handle) {
-    mark->ready = 0;
-    return push(find(handle, 0), (operation){RECORD, mark, NULL, 0});
+    return push(find(handle, 0), (operation){RECORD, mark, NULL, ++mark->recorded});
 }
-int cuEventQuery(event *mark) { return mark->ready ? 0 : NOT_READY; }
+int cuEventQuery(event *mark) { return mark->reached == mark->recorded ? 0 : NOT_READY; }
 int cuEventSynchronize(event *mark) {
-    while (!mark->ready) usleep(50);
+    while (cuEventQuery(mark)) usleep(50);
     return 0;
 }
 int cuEventDestroy_v2(event *mark) { return free(mark), 0; }

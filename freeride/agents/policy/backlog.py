@@ -21,7 +21,7 @@ def _kind_of(task: Task) -> Hashable:
     request = task.record.request
     hints = tuple((kind, size // _HINT_STEP_BYTES) for kind, size in task.remembered.memory_bytes.items())
     sizes = map(str, (request.memory_bytes, task.record.least_bytes))
-    return request.device, request.priority, request.whole_id, *sizes, hints
+    return request.device, request.priority, request.whole_id, task.is_swappable, *sizes, hints
 
 
 class Backlog:

@@ -1,10 +1,10 @@
 """How much memory side tasks may have, and how it is shared among them."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from freeride.agents.policy.model import Task
+from freeride.agents.policy.model import Swap, Task
 from freeride.store.records import Memory
 
 M, G = 2**20, 2**30
@@ -83,41 +83,85 @@ class Pool:
     kind: Memory
     room_bytes: int
     tasks: Sequence[Task]
+    lendable_bytes: int = 0  # these two are as in DeviceView
+    lent_bytes: int = 0
+    can_wait_for_swaps: bool = False  # the guard is there, should the trainer grow meanwhile
+    as_if_swapped: Collection[Task] = ()
+
+    def room_of(self, task: Task) -> int:
+        return self.room_bytes + self.lent_bytes * task.is_swappable
+
+    def most_room_of(self, task: Task) -> int:
+        return self.room_bytes + self.lendable_bytes * task.is_swappable
 
     def need_bytes(self, task: Task) -> int:
         """What an earlier run took is only a hint: a task may size itself by the room that it finds."""
         if declared_bytes := task.declared_bytes(self.kind):
             return declared_bytes
-        hint_bytes = min(int(task.remembered.memory_bytes.get(self.kind, 0) * GROWTH_MARGIN), self.room_bytes)
+        earlier_bytes = task.remembered.memory_bytes.get(self.kind, 0)
+        most_bytes = self.room_bytes if earlier_bytes <= self.room_bytes else self.most_room_of(task)
+        hint_bytes = min(int(earlier_bytes * GROWTH_MARGIN), most_bytes)
         peak_bytes = int(task.run.peak_bytes.get(self.kind, 0) * GROWTH_MARGIN) if task.run else 0
         return max(LEAST_BYTES[self.kind], hint_bytes, peak_bytes, task.record.least_bytes.get(self.kind, 0))
 
-    def spare_bytes(self) -> int:
-        return self.room_bytes - sum(max(self.need_bytes(task), task.used_bytes(self.kind)) for task in self.tasks)
+    def wanted_bytes(self, task: Task) -> int:
+        """What a task that has started must have in order to go on, with no margin for growth."""
+        usage = task.placed.usage
+        promised_bytes = task.declared_bytes(self.kind) or task.record.least_bytes.get(self.kind, 0)
+        # While it moves, some of its memory is counted in both places.
+        held_bytes = self.kept_bytes(task) + max(usage.swappable_bytes, usage.swapped_bytes)
+        return max(min(promised_bytes, self.most_room_of(task)), held_bytes)
+
+    def kept_bytes(self, task: Task) -> int:
+        """What a swap leaves on the GPU."""
+        return max(0, task.used_bytes(self.kind) - task.placed.usage.swappable_bytes)
+
+    def wanted_on_the_gpu(self, task: Task) -> int:
+        return task.used_bytes(self.kind) if task.is_swapped else self.wanted_bytes(task)
+
+    def is_swapped(self, task: Task) -> bool:
+        return self.kind is Memory.GPU and (task.is_swapped or task in self.as_if_swapped)
+
+    def _claimed_bytes(self, task: Task) -> int:
+        if not self.is_swapped(task):
+            return max(self.need_bytes(task), task.used_bytes(self.kind))
+        return self.kept_bytes(task) if task in self.as_if_swapped else task.used_bytes(self.kind)
+
+    def spare_bytes(self, for_task: Task | None = None) -> int:
+        room_bytes = self.room_of(for_task) if for_task else self.room_bytes + self.lent_bytes
+        return room_bytes - sum(map(self._claimed_bytes, self.tasks))
 
     def is_unknown(self, task: Task) -> bool:
         known = task.declared_bytes(self.kind) or task.remembered.memory_bytes.get(self.kind) or task.placed.is_measured
-        return self.kind is Memory.GPU and not known
+        return self.kind is Memory.GPU and not known and not self.is_swapped(task)
 
     def limits(self) -> dict[Task, int]:
         """What is spare goes to the task that is being measured, or else evenly to all that declared nothing."""
-        undeclared = [task for task in self.tasks if not task.declared_bytes(self.kind)]
+        tasks = [task for task in self.tasks if not self.is_swapped(task)]
+        undeclared = [task for task in tasks if not task.declared_bytes(self.kind)]
         growing = [task for task in undeclared if self.is_unknown(task)] or undeclared
         extra_bytes = max(0, self.spare_bytes()) // max(1, len(growing))
-        unused_bytes = max(0, self.room_bytes - sum(task.used_bytes(self.kind) for task in self.tasks))
+        all_used_bytes = sum(task.used_bytes(self.kind) for task in self.tasks)
+        unused_bytes = max(0, self.room_bytes + self.lent_bytes - all_used_bytes)
         limits = {}
-        for task in self.tasks:
+        for task in tasks:
             used_bytes = task.used_bytes(self.kind)
             share_bytes = max(self.need_bytes(task), used_bytes) + extra_bytes * (task in growing)
-            limits[task] = max(1, min(task.declared_bytes(self.kind) or share_bytes, used_bytes + unused_bytes))
+            most_bytes = min(used_bytes + unused_bytes, max(used_bytes, self.room_of(task)))
+            limits[task] = max(1, min(task.declared_bytes(self.kind) or share_bytes, most_bytes))
         return limits
 
     def victims(self) -> list[Task]:
         """Who must go at once, because the trainer has grown."""
-        excess_bytes = sum(task.used_bytes(self.kind) for task in self.tasks) - self.room_bytes
+
+        def held_bytes(task: Task) -> int:
+            is_leaving = self.can_wait_for_swaps and task.placed.usage.swap is Swap.LEAVING
+            return self.kept_bytes(task) if is_leaving else task.used_bytes(self.kind)
+
+        excess_bytes = sum(map(held_bytes, self.tasks)) - self.room_bytes - self.lent_bytes
         victims = []
-        for task in sorted(self.tasks, key=lambda t: (not t.placed.leaving, t.priority, -t.used_bytes(self.kind))):
-            if excess_bytes > 0 and task.used_bytes(self.kind):
+        for task in sorted(self.tasks, key=lambda t: (not t.placed.leaving, t.priority, -held_bytes(t))):
+            if excess_bytes > 0 and held_bytes(task):
                 victims.append(task)
-                excess_bytes -= task.used_bytes(self.kind)
+                excess_bytes -= held_bytes(task)
         return victims

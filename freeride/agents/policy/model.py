@@ -3,8 +3,12 @@
 import enum
 from dataclasses import dataclass, field
 
+from freeride.bus import native
 from freeride.store.records import Memory, Needs, Record, Sizes
 from freeride.system.devices import core_of
+
+# Tasks of one priority that do not fit together take turns of this much granted time. A swap takes about 1% of it.
+TURN_NS = 120_000_000_000
 
 
 class Trainer(enum.Enum):
@@ -21,6 +25,15 @@ class Unused(enum.Enum):
     NOT_YET = enum.auto()
     YES = enum.auto()
     TAKEN = enum.auto()  # someone else's process is on the GPU
+
+
+class Swap(enum.IntEnum):
+    """Where a task's GPU memory is."""
+
+    NONE = native.SWAP_NONE
+    LEAVING = native.SWAP_LEAVING
+    OUT = native.SWAP_OUT
+    RETURNING = native.SWAP_RETURNING
 
 
 class Cause(enum.Enum):
@@ -61,6 +74,10 @@ class Usage:
     refused_bytes: Sizes = field(default_factory=dict)
     memory_was_wanted: bool = False  # by the trainer's guard, so its supervisor kills it
     was_terminated: bool = False  # its supervisor got SIGTERM
+    swap: Swap = Swap.NONE
+    swappable_bytes: int = 0  # a part of what it uses on the GPU
+    swapped_bytes: int = 0  # on the host, and no part of what it uses on either
+    swap_failure: str | None = None  # for which its supervisor kills it
 
 
 @dataclass(frozen=True)
@@ -72,6 +89,9 @@ class DeviceView:
     longest_bubble_ns: int = 0
     obstacle: str | None = None  # why no task may run on it at all
     unused: Unused = Unused.OFF
+    is_guarded: bool = False
+    lendable_bytes: int = 0  # what a long wait adds to the room, for tasks that can be swapped
+    lent_bytes: int = 0  # what the present one does
 
     @property
     def is_lent(self) -> bool:
@@ -82,6 +102,7 @@ class DeviceView:
 class Device:
     id: str
     total_bytes: int | None = None
+    swaps: bool = False
     view: DeviceView = field(default_factory=DeviceView)
     tasks: list["Task"] = field(default_factory=list)
     start_debt_until_ns: int = 0
@@ -106,6 +127,13 @@ class Run:
     first_step: tuple[int, int] | None = None  # steps and granted time, once it was warm
     is_mostly_idle: bool = False  # lately it has had little work for its device
     idle_judged_at: Usage = field(default_factory=Usage)
+    swaps: bool = False  # it was started so that it can be swapped
+    swap_room_bytes: int = 0  # on the host; 0 if a swap would not fit
+    swap_reason: str | None = None
+    swap_changed_at_ns: int = 0  # in granted time
+    out_since_ns: int = 0
+    stays_out_until_ns: int = 0
+    waits_for_a_trainer_until_ns: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -115,6 +143,7 @@ class Task:
     run: Run | None = None
     not_before_ns: int = 0
     waits_for: set[str] | None = None
+    has_failed_to_swap: bool = False
 
     @property
     def id(self) -> str:
@@ -128,6 +157,24 @@ class Task:
     def placed(self) -> Run:
         assert self.run is not None
         return self.run
+
+    @property
+    def is_swappable(self) -> bool:
+        """A function saves a checkpoint instead."""
+        return self.record.request.gate and not self.record.request.iterative and not self.has_failed_to_swap
+
+    @property
+    def is_swapped(self) -> bool:
+        return self.placed.usage.swap in (Swap.LEAVING, Swap.OUT)
+
+    @property
+    def can_swap_now(self) -> bool:
+        return self.placed.swap_room_bytes > 0 and not self.is_swapped and not self.placed.leaving
+
+    def gives_way_to(self, other: "Task") -> bool:
+        usage = self.placed.usage
+        has_had_its_turn = usage.granted_ns - self.placed.swap_changed_at_ns >= TURN_NS
+        return self.priority < other.priority or (self.priority == other.priority and has_had_its_turn)
 
     def used_bytes(self, kind: Memory) -> int:
         return self.placed.usage.used_bytes.get(kind, 0)

@@ -35,6 +35,12 @@ def runs_a_sibling(device: Device, task: Task) -> bool:
     return whole_id is not None and any(other.record.request.whole_id == whole_id for other in device.tasks)
 
 
+def gpu_pool(device: Device, without: Collection[Task] = (), swapped: Collection[Task] = ()) -> Pool:
+    view, tasks = device.view, [task for task in device.tasks if task not in without]
+    is_safe = view.is_guarded or view.trainer is Trainer.ABSENT
+    return Pool(Memory.GPU, view.room_bytes or 0, tasks, view.lendable_bytes, view.lent_bytes, is_safe, swapped)
+
+
 @dataclass
 class Placement:
     devices: dict[str, Device]
@@ -44,35 +50,42 @@ class Placement:
     def placed_tasks(self) -> list[Task]:
         return [task for device in self.devices.values() for task in device.tasks]
 
-    def pools(self, devices: Collection[Device], without: Collection[Task] = ()) -> list[Pool]:
-        pools = [
-            Pool(Memory.GPU, device.view.room_bytes, [task for task in device.tasks if task not in without])
-            for device in devices
-            if device.view.room_bytes is not None
-        ]
-        return [*pools, Pool(Memory.HOST, self.host_room_bytes, [t for t in self.placed_tasks() if t not in without])]
+    def pools(
+        self, devices: Collection[Device], without: Collection[Task] = (), swapped: Collection[Task] = ()
+    ) -> list[Pool]:
+        pools = [gpu_pool(device, without, swapped) for device in devices if device.view.room_bytes is not None]
+        return [*pools, self.host_pool(without)]
+
+    def host_pool(self, without: Collection[Task] = ()) -> Pool:
+        return Pool(Memory.HOST, self.host_room_bytes, [task for task in self.placed_tasks() if task not in without])
 
     def candidates(self, task: Task) -> list[Device]:
         return [device for device in self.devices.values() if task.record.request.device in (None, device.id)]
 
-    def obstacle(self, task: Task, device: Device, without: Collection[Task] = ()) -> str | None:
+    def obstacle(
+        self, task: Task, device: Device, without: Collection[Task] = (), swapped: Collection[Task] = ()
+    ) -> str | None:
         if obstacle := trainer_obstacle(device):
             return obstacle
         if not device.view.knows_trainer:
             return f"waiting: learning how much memory the trainer on {device.id} needs"
-        pools = self.pools([device], without)
+        pools = self.pools([device], without, swapped)
         for pool in pools:
-            if (need_bytes := pool.need_bytes(task)) > pool.room_bytes:
+            if (need_bytes := pool.need_bytes(task)) > pool.most_room_of(task):
                 where = device.id if pool.kind is Memory.GPU else "this node"
                 return (
                     f"waiting for {pool.kind} memory: it needs {format_size(need_bytes)}, and can never fit in the "
-                    f"{format_size(max(0, pool.room_bytes))} that the trainer leaves on {where}"
+                    f"{format_size(max(0, pool.most_room_of(task)))} that the trainer leaves on {where}"
                 )
+            if need_bytes > pool.room_of(task):
+                return f"waiting for a long wait of the trainer's: only then do {format_size(need_bytes)} fit"
+            if need_bytes > pool.room_bytes and need_bytes > pools[-1].spare_bytes():
+                return f"waiting for host memory: it needs {format_size(need_bytes)} there while it is swapped out"
         if runs_a_sibling(device, task):
             sibling = "another of the shards" if task.record.request.shard else "the task of another path"
             return f"waiting for its turn: {device.id} runs {sibling}"
         others = [other for other in device.tasks if other not in without]
-        busy = [other for other in others if not other.placed.is_mostly_idle]
+        busy = [other for other in others if not (other.placed.is_mostly_idle or other.is_swapped)]
         if higher := next((other for other in busy if other.priority > task.priority), None):
             return f"waiting for its turn: {device.id} runs task {higher.id}, of higher priority"
         if len(others) >= MOST_TASKS_ON_A_DEVICE:
@@ -80,7 +93,7 @@ class Placement:
         for pool in pools:
             if unknown := next(filter(pool.is_unknown, pool.tasks), None):
                 return f"waiting for its turn: the memory of task {unknown.id} is being measured"
-            if (need_bytes := pool.need_bytes(task)) > (spare_bytes := max(0, pool.spare_bytes())):
+            if (need_bytes := pool.need_bytes(task)) > (spare_bytes := max(0, pool.spare_bytes(task))):
                 return (
                     f"waiting for {pool.kind} memory: it needs {format_size(need_bytes)}, "
                     f"and other tasks leave {format_size(spare_bytes)}"
@@ -99,6 +112,19 @@ class Placement:
             return [steps_fit, device.view.bubble_share / (1 + rivals), -rivals]
 
         return {device.id: merit(device) for device in among if self.obstacle(task, device) is None}
+
+    def swap_victims(self, task: Task, among: list[Device]) -> list[Task] | None:
+        """The fewest tasks whose swapping would let it in. Empty if those now being swapped will do."""
+        found = []
+        for device in among:
+            leaving = [other for other in device.tasks if other.is_swapped]
+            willing = [other for other in device.tasks if other.can_swap_now and other.gives_way_to(task)]
+            if (leaving or willing) and self.obstacle(task, device, swapped=leaving + willing) is None:
+                for spared in sorted(willing, key=lambda other: -other.priority):
+                    rest = [other for other in willing if other is not spared]
+                    willing = rest if self.obstacle(task, device, swapped=leaving + rest) is None else willing
+                found.append(willing)
+        return min(found, key=len, default=None)
 
     def victims(self, task: Task, among: list[Device]) -> list[Task] | None:
         """The fewest tasks of lower priority whose going would let it in. Empty if those now leaving will do."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from freeride.agents.policy.model import Cause, Haste, Leaving, Run, Task, Trainer, Unused, Usage
+from freeride.agents.policy.model import Cause, Haste, Leaving, Run, Swap, Task, Trainer, Unused, Usage
 from freeride.store import exits
 from freeride.store.records import Memory, Needs, Record, State
 from freeride.units import format_size
@@ -17,6 +17,7 @@ OVER_LIMIT_LOOKS = 3
 STEADY_GRANTED_NS = 2_000_000_000
 NO_GPU_AFTER_NS = 60_000_000_000
 WARM_STEPS = 2
+LONGEST_SWAP_NS = 60_000_000_000  # in granted time
 IDLE_WINDOW_NS = 1_000_000_000
 # A task that was refused this share of all that it could ever have had was not just crowded out.
 NEARLY_ALL = 0.8
@@ -38,7 +39,7 @@ def observe(task: Task, usage: Usage) -> None:
         is_at_work = gpu_bytes > 0
     is_at_work |= usage.granted_ns > NO_GPU_AFTER_NS
     run.is_measured |= is_at_work and usage.granted_ns - run.grew_at_ns >= STEADY_GRANTED_NS
-    is_over = gpu_bytes > run.limit_bytes.get(Memory.GPU, gpu_bytes) + GPU_SLACK_BYTES
+    is_over = usage.swap is Swap.NONE and gpu_bytes > run.limit_bytes.get(Memory.GPU, gpu_bytes) + GPU_SLACK_BYTES
     run.over_limit_looks = run.over_limit_looks + 1 if is_over else 0
     if usage.uses_device and task.record.state is State.STARTING:
         task.record = task.record.moved_to(State.RUNNING)
@@ -55,8 +56,14 @@ def _judge_idleness(run: Run) -> None:
     run.idle_judged_at = usage
 
 
+def _after_failing_to_swap(failure: str) -> Leaving:
+    return Leaving(Cause.EVICTION, f"evicted, and not swapped again: {failure}", Haste.NOW)
+
+
 def _by_the_supervisor(usage: Usage) -> Leaving | None:
     """Evictions that begin without the agent."""
+    if usage.swap_failure:
+        return _after_failing_to_swap(usage.swap_failure)
     if usage.memory_was_wanted:
         return Leaving(Cause.EVICTION, "evicted: GPU memory ran short", Haste.NOW, Memory.GPU)
     if usage.was_terminated:
@@ -64,10 +71,18 @@ def _by_the_supervisor(usage: Usage) -> Leaving | None:
     return None
 
 
+def swap_failure(run: Run) -> str | None:
+    is_moving = run.usage.swap in (Swap.LEAVING, Swap.RETURNING)
+    is_stuck = is_moving and run.usage.granted_ns - run.swap_changed_at_ns > LONGEST_SWAP_NS
+    return run.usage.swap_failure or ("a swap did not end" if is_stuck else None)
+
+
 def broken_limit(task: Task) -> Leaving | None:
     run, time_limit_ns = task.placed, task.record.request.time_limit_ns
     if leaving := _by_the_supervisor(run.usage):
         return leaving
+    if failure := swap_failure(run):
+        return _after_failing_to_swap(failure)
     if obstacle := run.device.view.obstacle:
         return Leaving(Cause.EVICTION, f"evicted: {obstacle}")
     if run.device.view.unused is Unused.TAKEN:

@@ -2,12 +2,38 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from freeride.agents.policy import run_limits
+from freeride.agents.policy import run_limits, swapping
 from freeride.agents.policy.backlog import Backlog, turn_of
-from freeride.agents.policy.model import Cause, Device, DeviceView, Haste, Leaving, Run, Task, Trainer, Unused, Usage
-from freeride.agents.policy.placement import Placement, trainer_obstacle, unused_advice
+from freeride.agents.policy.events import (
+    Abandon,
+    Awarded,
+    Begun,
+    CancelRequested,
+    Command,
+    End,
+    Event,
+    Exited,
+    Finish,
+    Loaded,
+    Observed,
+    Start,
+    Stopping,
+    Vacated,
+)
+from freeride.agents.policy.model import (
+    Cause,
+    Device,
+    Haste,
+    Leaving,
+    Run,
+    Swap,
+    Task,
+    Trainer,
+    Unused,
+)
+from freeride.agents.policy.placement import Placement, gpu_pool, trainer_obstacle, unused_advice
 from freeride.bus.native import SLOTS
 from freeride.bus.offers import BY_EVICTION, Bid
 from freeride.bus.switch import Switch
@@ -22,95 +48,11 @@ PATIENCE_NS = 600_000_000_000
 MOST_TASKS_BID_FOR = 256
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """From the store. What a task waits for is among them, or came earlier."""
-
-    tasks: list[tuple[Record, Needs]]
-    # The records that could not be read, and what is wrong with each. None for one that is gone.
-    lost: dict[str, str | None] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Observed:
-    now_ns: int
-    host_room_bytes: int
-    views: dict[str, DeviceView]
-    usages: dict[str, Usage] = field(default_factory=dict)
-    switch: Switch = Switch.ON
-
-
-@dataclass(frozen=True)
-class CancelRequested:
-    task_id: str
-
-
-@dataclass(frozen=True)
-class Begun:
-    """The shell holds the task's claim, and has stored this record."""
-
-    record: Record
-
-
-@dataclass(frozen=True)
-class Exited:
-    """The run's last process is gone. `exit_code` is negative for a signal, and None if the run was lost."""
-
-    task_id: str
-    usage: Usage
-    exit_code: int | None
-    failure: str | None
-
-
-@dataclass(frozen=True)
-class Vacated:
-    """The shell has tried to store how the run ended, or could not begin it."""
-
-    record: Record
-
-
-@dataclass(frozen=True)
-class Awarded:
-    """The cluster's word on which tasks to start here. Once it runs out, the node takes whatever fits."""
-
-    task_ids: frozenset[str]
-    until_ns: int
-
-
-@dataclass(frozen=True)
-class Stopping:
-    pass
-
-
-@dataclass(frozen=True)
-class Start:
+class _Candidate(NamedTuple):
     task: Task
-
-
-@dataclass(frozen=True)
-class End:
-    task: Task
-    haste: Haste
-
-
-@dataclass(frozen=True)
-class Abandon:
-    """Fails a queued task."""
-
-    task: Task
-    reason: str
-
-
-@dataclass(frozen=True)
-class Finish:
-    """Stores how a run ended, and gives up the task's claim."""
-
-    task: Task
-    record: Record
-
-
-Event = Loaded | Observed | CancelRequested | Begun | Exited | Vacated | Awarded | Stopping
-Command = Start | End | Finish | Abandon
+    merits: dict[str, list[float]]  # of the devices that it fits
+    victims: list[Task] | None  # if it fits none: who could make way
+    by_swapping: bool
 
 
 class Scheduler:
@@ -184,6 +126,9 @@ class Scheduler:
             return "being cancelled" if leaving.cause is Cause.CANCEL else leaving.reason
         if self.switch is not Switch.ON:
             return "paused: `freeride resume` goes on"
+        if task.is_swapped:
+            swapped = f"swapped out: {task.placed.swap_reason or 'the trainer needed the memory'}"
+            return "; ".join(filter(None, (swapped, trainer_obstacle(task.placed.device))))
         return trainer_obstacle(task.placed.device) or task.record.reason
 
     def _obstacle(self, task: Task) -> str | None:
@@ -278,6 +223,7 @@ class Scheduler:
         run, task.run = task.placed, None
         run.device.tasks.remove(task)
         task.record = record
+        task.has_failed_to_swap |= run_limits.swap_failure(run) is not None
         if record.measured.memory_bytes:
             task.remembered = record.measured
         if run.leaving is None:
@@ -294,13 +240,20 @@ class Scheduler:
             self.devices[device_id].view = view
         commands: list[Command] = []
         for task in self.placed_tasks:
-            run_limits.observe(task, event.usages.get(task.id, task.placed.usage))
+            usage = event.usages.get(task.id, task.placed.usage)
+            swapping.observe(task, usage, event.now_ns)
+            run_limits.observe(task, usage)
+        swapping.share_the_host(self.placed_tasks, placement.host_pool().spare_bytes())
+        for task in self.placed_tasks:
             leaving = run_limits.broken_limit(task)
             if self.switch is Switch.EVICTED:
                 leaving = leaving or Leaving(Cause.EVICTION, "evicted: by `freeride pause --evict`")
-            if run_limits.has_lost_its_trainer(task):
-                leaving = leaving or Leaving(Cause.EVICTION, "evicted: its trainer ended, and the next may need more")
-            commands += _send_away(task, leaving) if leaving else []
+            if leaving:
+                commands += _send_away(task, leaving)
+            elif run_limits.has_lost_its_trainer(task):
+                commands += _clear_the_gpu(task, event.now_ns)
+        for device in self.devices.values():
+            commands += self._swap(device) if device.swaps else []
         for pool in placement.pools(self.devices.values()):
             for task in pool.victims():
                 reason = f"evicted: {pool.kind} memory ran short"
@@ -309,6 +262,30 @@ class Scheduler:
             self._delayed.remove(task)
             self._backlog.add(task)
         return commands
+
+    def _swap(self, device: Device) -> list[Command]:
+        pool, commands = gpu_pool(device), list[Command]()
+        for task in swapping.crowded_out(pool):
+            is_lent_more = pool.wanted_bytes(task) <= pool.most_room_of(task)
+            reason = "it fits only in the trainer's long waits" if is_lent_more else "the trainer has grown"
+            commands += swapping.swap_out(task, reason)
+        if self.switch is Switch.PAUSED or not (turn := swapping.next_to_return(device, pool, self._placement.now_ns)):
+            return commands
+        task, in_the_way = turn
+        for other in in_the_way:
+            commands += _make_way(other, task, by_swapping=other.can_swap_now)
+        return commands if in_the_way else [*commands, swapping.swap_in(task)]
+
+    def wanted_loan_bytes(self, device: Device) -> int:
+        """The size of the largest task that only the memory of a long wait would let run there, or 0."""
+        pool = gpu_pool(device)
+        if not pool.lendable_bytes or self.switch is not Switch.ON:
+            return 0
+        spare_bytes = pool.spare_bytes() - pool.lent_bytes
+        sizes_bytes = [pool.wanted_bytes(task) for task in device.tasks if task.placed.usage.swap is Swap.OUT]
+        sizes_bytes += [pool.need_bytes(task) for task in self._backlog.heads({device.id}) if task.is_swappable]
+        most_bytes = pool.room_bytes + pool.lendable_bytes
+        return max((each for each in sizes_bytes if spare_bytes < each <= most_bytes), default=0)
 
     def _place(self) -> list[Command]:
         commands: list[Command] = []
@@ -320,7 +297,7 @@ class Scheduler:
             for task, limit_bytes in pool.limits().items():
                 run = task.placed
                 run.limit_bytes[pool.kind] = limit_bytes
-                run.best_room_bytes[pool.kind] = max(run.best_room_bytes.get(pool.kind, 0), pool.room_bytes)
+                run.best_room_bytes[pool.kind] = max(run.best_room_bytes.get(pool.kind, 0), pool.most_room_of(task))
         return commands
 
     def _place_one(self) -> list[Command]:
@@ -328,19 +305,18 @@ class Scheduler:
         if self._placement.now_ns < self._awarded.until_ns:
             known = (self.tasks.get(task_id) for task_id in self._awarded.task_ids)
             awarded = sorted((task for task in known if task and task in self._backlog), key=turn_of)
-        for task, merits, victims in self._candidates(awarded):
+        for task, merits, victims, by_swapping in self._candidates(awarded):
             if merits:
                 return [self._start(task, self.devices[max(merits, key=merits.__getitem__)])]
             if victims is not None:
-                leaving = Leaving(Cause.EVICTION, f"evicted: preempted by task {task.id}")
-                return [command for victim in victims for command in _send_away(victim, leaving)]
+                return [command for each in victims for command in _make_way(each, task, by_swapping=by_swapping)]
         return []
 
     def bids(self) -> list[Bid]:
         """What this node could start now, for the cluster to choose from."""
         candidates = list(self._candidates()) if self.switch is Switch.ON and not self.is_stopping else []
         bids = []
-        for task, merits, victims in candidates:
+        for task, merits, victims, _ in candidates:
             kind, alike = self._backlog.alike(task, MOST_TASKS_BID_FOR // len(candidates))
             bids.append(
                 Bid(
@@ -353,10 +329,8 @@ class Scheduler:
             )
         return bids
 
-    def _candidates(
-        self, tasks: list[Task] | None = None
-    ) -> Iterator[tuple[Task, dict[str, list[float]], list[Task] | None]]:
-        """For each, or else the first of each kind: the devices that it fits, or failing that whom it could evict."""
+    def _candidates(self, tasks: list[Task] | None = None) -> Iterator[_Candidate]:
+        """For each of these, or else the first of each kind."""
         placement = self._placement
         open_ids = {device.id for device in self.devices.values() if device.view.is_lent}
         if not open_ids:
@@ -364,8 +338,9 @@ class Scheduler:
         for task in self._backlog.heads(open_ids) if tasks is None else tasks:
             among = [device for device in placement.candidates(task) if device.id in open_ids]
             merits = placement.merits(task, among, self._backlog.pinned_to)
-            victims = None if merits else placement.victims(task, among)
-            yield task, merits, victims
+            to_swap = None if merits else placement.swap_victims(task, among)
+            victims = to_swap if merits or to_swap is not None else placement.victims(task, among)
+            yield _Candidate(task, merits, victims, to_swap is not None)
             if victims is not None:
                 return  # nobody behind it may take their room
             if (
@@ -379,11 +354,25 @@ class Scheduler:
     def _start(self, task: Task, device: Device) -> Start:
         self._unfile(task)
         task.run = Run(device, min(set(range(1, SLOTS + 1)) - {other.placed.owner for other in device.tasks}))
+        task.run.swaps = device.swaps and task.is_swappable
         device.tasks.append(task)
         if device.is_gpu and device.view.unused is not Unused.YES:
             earliest_ns = self._placement.now_ns - (STARTS_AT_ONCE - 1) * self._start_interval_ns
             device.start_debt_until_ns = max(device.start_debt_until_ns, earliest_ns) + self._start_interval_ns
         return Start(task)
+
+
+def _clear_the_gpu(task: Task, now_ns: int) -> list[Command]:
+    reason = "its trainer ended, and the next may need more"
+    if task.can_swap_now or (task.is_swapped and now_ns < task.placed.waits_for_a_trainer_until_ns):
+        return [*swapping.swap_out(task, reason)]
+    return _send_away(task, Leaving(Cause.EVICTION, f"evicted: {reason}"))
+
+
+def _make_way(task: Task, for_task: Task, *, by_swapping: bool) -> list[Command]:
+    if by_swapping:
+        return [*swapping.swap_out(task, f"it is the turn of task {for_task.id}")]
+    return _send_away(task, Leaving(Cause.EVICTION, f"evicted: preempted by task {for_task.id}"))
 
 
 def _send_away(task: Task, leaving: Leaving) -> list[Command]:

@@ -1,0 +1,45 @@
+"""`--lend-memory`: when a wait of the trainer's is long enough to swap a task in and out again."""
+
+from collections import deque
+
+LONG_NS = 1_000_000_000
+WAITS_KEPT = 32
+FEWEST_FOR_A_FORECAST = 2
+# A loan must last this many times as long as the swap that ends it.
+SWAPS_PER_LOAN = 4
+# Until a swap has been timed. It first finishes the task's queued work.
+SWAP_BYTES_PER_NS = 10
+LEAST_SWAP_NS = 500_000_000
+
+
+class LongWaits:
+    def __init__(self) -> None:
+        self._lengths_ns: deque[int] = deque(maxlen=WAITS_KEPT)
+        self._timed_swaps: deque[tuple[int, int]] = deque(maxlen=3)
+
+    def record(self, length_ns: int) -> None:
+        if length_ns >= LONG_NS:
+            self._lengths_ns.append(length_ns)
+
+    def record_swap(self, size_bytes: int, length_ns: int) -> None:
+        self._timed_swaps.append((size_bytes, length_ns))
+
+    def swap_ns(self, size_bytes: int) -> int:
+        """How long before the forecast end a loan ends."""
+        if not self._timed_swaps:
+            return LEAST_SWAP_NS + size_bytes // SWAP_BYTES_PER_NS
+        scaled_ns = (length_ns * max(1, size_bytes / timed_bytes) for timed_bytes, length_ns in self._timed_swaps)
+        return max(LEAST_SWAP_NS, int(max(scaled_ns) * 1.25))
+
+    def left_ns(self, waited_ns: int) -> int:
+        """By the waits that lasted longer than this one has: the lowest, but for one freak among many."""
+        longer_ns = sorted(length_ns for length_ns in self._lengths_ns if length_ns > waited_ns)
+        if len(longer_ns) < FEWEST_FOR_A_FORECAST:
+            return 0
+        return longer_ns[len(longer_ns) > 5] - waited_ns
+
+    def pays(self, waited_ns: int, size_bytes: int) -> bool:
+        return self.left_ns(waited_ns) >= SWAPS_PER_LOAN * self.swap_ns(size_bytes)
+
+    def ever_pays(self) -> bool:
+        return any(self.pays(waited_ns, 0) for waited_ns in (0, *self._lengths_ns))

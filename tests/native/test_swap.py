@@ -1,0 +1,176 @@
+"""Swapping, against the stand-in driver and with no agent. tests/agents/test_idle_time_gpu.py uses a GPU."""
+
+import contextlib
+import fcntl
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from bench.harness.supervised import Supervised
+from freeride.bus import native
+from freeride.bus.page import Page
+from freeride.system import binaries
+from freeride.system.paths import make_private
+from tests.helpers import PROGRAMS, eventually, is_gone, is_stopped
+
+pytestmark = pytest.mark.lane("untimed")
+M, G = 2**20, 2**30
+
+
+class Rig:
+    """One swappable task. The test plays the agent."""
+
+    def __init__(self, page, live, stack):
+        self.page, self._live, self._stack = page, live, stack
+        page.fields.run_queue = 1
+
+    def start(self, *arguments, first_line="ready"):
+        command = [sys.executable, PROGRAMS / "swapped_task.py", *arguments]
+        self.task = self._stack.enter_context(Supervised(self.page, 1, command, Path("log"), FREERIDE_SWAPS="1"))
+        self.slot, self.user = self.task.slot, self.task.slot.gpu_users[0]
+        self.slot.host, self.slot.swap_room_bytes = native.HOST_HELD, G
+        self.lend()
+        assert eventually(self.task.output).startswith(first_line)
+
+    def lend(self):
+        self.page.open(self.page.epoch, 10**12)
+        self.page.announce()
+        self.page.lend(self.page.epoch, 0)
+
+    def move(self, earlier, later):
+        assert self.page.swap(1, earlier, later)
+        self.lend()
+
+    def swap_out(self):
+        self.move(native.SWAP_NONE, native.SWAP_LEAVING)
+        eventually(lambda: self.slot.swap == native.SWAP_OUT)
+
+    def swap_in(self):
+        def is_back():
+            if self.slot.swap == native.SWAP_OUT:  # a return gives way for a second after the guard has asked
+                self.move(native.SWAP_OUT, native.SWAP_RETURNING)
+            return self.slot.swap == native.SWAP_NONE
+
+        eventually(is_back)
+
+    def on_the_gpu_bytes(self):
+        return int.from_bytes(Path(f"gpu/{self.task.pid}").read_bytes(), "little")
+
+    def finishes_rightly(self):
+        Path("finish").touch()
+        self.lend()
+        eventually(lambda: is_gone(self.task.pid) or self.task.output().endswith("right\n"))
+        return self.task.output().endswith("right\n")
+
+    def trainer_takes(self, mib):
+        """The driver's answer to a guarded trainer."""
+        source = f"""
+import ctypes
+print(ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t({mib * M})))"""
+        guard = {"LD_PRELOAD": str(binaries.GUARD_LIBRARY), "FREERIDE_GUARD": str(self._live)}
+        return int(subprocess.check_output([sys.executable, "-c", source], env=os.environ | guard))
+
+
+@pytest.fixture
+def rig(stand_in_gpu, paths):
+    make_private(paths.live)
+    with contextlib.ExitStack() as stack:
+        yield Rig(Page.create(paths.page(stand_in_gpu)), paths.live, stack)
+
+
+def test_memory_of_every_kind_goes_to_the_host_and_comes_back(rig):
+    rig.start("main", 32)
+    process = psutil.Process(rig.task.pid)
+
+    def host_bytes():
+        return process.memory_info().rss - process.memory_info().shared
+
+    rig.swap_out()
+    assert (rig.on_the_gpu_bytes(), rig.user.bytes, rig.user.swappable_bytes) == (0, 0, 0)
+    assert rig.user.swapped_bytes in (96 * M, 100 * M)  # with or without a temporary
+    eventually(lambda: is_stopped(rig.task.pid))
+    assert rig.page.owner == native.NOBODY
+    while_out_bytes = host_bytes()
+
+    rig.swap_in()
+    assert rig.on_the_gpu_bytes() >= 96 * M and rig.user.bytes >= 96 * M and rig.user.swapped_bytes == 0
+    assert while_out_bytes - host_bytes() > 80 * M
+    assert rig.finishes_rightly()
+
+
+def test_a_task_is_right_whenever_its_swaps_begin_and_are_called_off(rig):
+    rig.start("main", 4)
+    chance = random.Random(0)
+    for _ in range(25):
+        time.sleep(chance.uniform(0, 0.02))
+        rig.swap_out()
+        if chance.random() < 0.5:
+            rig.move(native.SWAP_OUT, native.SWAP_RETURNING)
+            time.sleep(chance.uniform(0, 0.01))
+            rig.page.swap(1, native.SWAP_RETURNING, native.SWAP_LEAVING)
+        rig.swap_in()
+    assert rig.finishes_rightly()
+
+
+def test_the_guard_has_a_held_task_swapped_and_not_killed(rig):
+    rig.start("main", 32)
+    rig.page.close()
+    eventually(lambda: is_stopped(rig.task.pid))
+    assert rig.trainer_takes(80 * 1024 - 10) == 0
+    assert (rig.slot.swap, rig.page.epoch % 2, rig.page.fields.bubble_count) == (native.SWAP_OUT, 0, 1)
+    rig.swap_in()
+    assert rig.finishes_rightly()
+
+
+def test_shared_memory_stays_and_the_guard_kills_for_it_only_if_it_must(rig):
+    rig.start("main", 32, "exports")
+    assert rig.trainer_takes(80 * 1024 - 20) == 0
+    assert rig.on_the_gpu_bytes() == 16 * M
+    assert rig.trainer_takes(80 * 1024 - 10) == 0
+    eventually(lambda: is_gone(rig.task.pid))
+
+
+@pytest.mark.parametrize("obstacle", ["no room", "too little room", "paused"])
+def test_a_task_that_cannot_be_swapped_is_killed_for_the_trainer(rig, obstacle):
+    rig.start("main", 32)
+    rig.slot.swap_room_bytes = {"no room": 0, "too little room": 50 * M}.get(obstacle, G)
+    rig.page.freeze(1, obstacle == "paused")
+    assert rig.trainer_takes(80 * 1024 - 10) == 0
+    eventually(lambda: is_gone(rig.task.pid))
+
+
+def test_a_return_that_finds_no_room_loses_nothing(rig):
+    rig.start("main", 32)
+    rig.swap_out()
+    with open("gpu/1", "wb") as stranger:
+        stranger.write((80 * G - 50 * M).to_bytes(8, "little"))
+        stranger.flush()
+        fcntl.flock(stranger, fcntl.LOCK_EX)
+        rig.move(native.SWAP_OUT, native.SWAP_RETURNING)
+        eventually(lambda: rig.slot.swap == native.SWAP_OUT)
+        assert rig.on_the_gpu_bytes() == 0
+    rig.swap_in()
+    assert rig.finishes_rightly()
+
+
+def test_a_swap_waits_for_the_end_of_a_capture(rig):
+    Path("keep-capturing").touch()
+    rig.start("main", 4, first_line="capturing")
+    rig.move(native.SWAP_NONE, native.SWAP_LEAVING)
+    time.sleep(0.3)
+    assert rig.slot.swap == native.SWAP_LEAVING
+    Path("keep-capturing").unlink()
+    eventually(lambda: rig.slot.swap == native.SWAP_OUT)
+    rig.swap_in()
+    assert rig.finishes_rightly()
+
+
+def test_plain_allocations_go_with_their_context(rig):
+    rig.start("resets_its_context")
+    assert (rig.on_the_gpu_bytes(), rig.user.swappable_bytes) == (0, 0)
