@@ -72,3 +72,14 @@ def is_stopped(pid):
 
 def gate_environment(page):
     return {"LD_PRELOAD": str(binaries.GATE_LIBRARY), "FREERIDE_PAGE": str(page.path), "FREERIDE_OWNER": "1"}
+
+
+class Obeying(Child):
+    """A program on the stand-in driver that evaluates what it is told."""
+
+    def __init__(self, before=(), environment=None, role=("obeys",)):
+        super().__init__([*before, PROGRAMS / "stand_in_user.py", *role], environment, talks=True)
+
+    def do(self, expression):
+        print(expression, file=self.process.stdin, flush=True)
+        return self.process.stdout.readline().strip()

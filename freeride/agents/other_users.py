@@ -1,6 +1,8 @@
 """Finds out who else uses a device, for `--lend-unused`. These read NVML and /proc, so they may block."""
 
 import contextlib
+import os
+from pathlib import Path
 
 import psutil
 
@@ -9,6 +11,8 @@ from freeride.agents.policy.unused import Others
 from freeride.system import task_environment
 from freeride.system.paths import Paths
 
+CPU_TIMES = Path("/proc/stat")
+KINDS_OF_TIME = ("user", "nice", "system", "idle", "iowait", "irq", "softirq", "steal")
 CORE_WINDOW_S = 1.0
 # Below this, it is the agent itself, a shell, or a `freeride status`.
 LEAST_SHARE_OF_A_CORE = 0.5
@@ -39,13 +43,17 @@ class CoreWatch:
         self._had_tasks = False  # since then
 
     def _read(self) -> dict[str, float]:
-        times_s: dict[str, float] = psutil.cpu_times(percpu=True)[self._core]._asdict()
-        return times_s
+        """psutil lists only the cores that are online, without their numbers."""
+        for name, *ticks in map(str.split, CPU_TIMES.read_text().splitlines()):
+            if name == f"cpu{self._core}":
+                ticks_per_s = os.sysconf("SC_CLK_TCK")
+                return {kind: int(count) / ticks_per_s for kind, count in zip(KINDS_OF_TIME, ticks, strict=False)}
+        return {}
 
     def look(self, has_tasks: bool) -> None:
         self._had_tasks |= has_tasks
         times_s = self._read()
-        spent_s = {kind: time_s - self._earlier[kind] for kind, time_s in times_s.items()}
+        spent_s = {kind: time_s - self._earlier.get(kind, 0) for kind, time_s in times_s.items()}
         if (whole_s := sum(spent_s.values())) < CORE_WINDOW_S:
             return
         self._earlier = times_s

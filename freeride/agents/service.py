@@ -18,6 +18,7 @@ from freeride.agents.policy.model import Trainer
 from freeride.agents.recorder import Recorder
 from freeride.bus import control, events, native
 from freeride.errors import FreeRideError
+from freeride.store import watches
 from freeride.system import devices
 from freeride.system.paths import Paths
 
@@ -63,6 +64,20 @@ class _Stopped(Exception):
     pass
 
 
+async def _has_backlog(node: Node) -> bool:
+    """A training's last checkpoint is still settling when it ends, so its watch has yet to make the task."""
+    if node.scheduler.unfinished_count:
+        return True
+    store = node.store_worker.store
+    with contextlib.suppress(OSError):
+        for watch_id in await asyncio.to_thread(store.listed, "watching"):
+            with contextlib.suppress(FreeRideError):  # one that cannot go on is not waited for
+                if await asyncio.to_thread(watches.has_backlog, store, watch_id):
+                    return True
+    await node.scan()
+    return node.scheduler.unfinished_count > 0
+
+
 async def _stop_after_the_last_launch(
     node: Node, options: Options, launched: launches.Launches, last_of_all: contextlib.ExitStack
 ) -> None:
@@ -70,8 +85,9 @@ async def _stop_after_the_last_launch(
         launched.watch()
         await asyncio.sleep(POLL_INTERVAL_S)
         has_trainer = any(agent.trainer is not Trainer.ABSENT for agent in node.agents.values())
-        has_backlog = options.lend_unused_ns is not None and node.scheduler.unfinished_count > 0
-        if has_trainer or has_backlog or node.scheduler.is_stopping:
+        if has_trainer or launched.any_is_left():
+            continue
+        if (options.lend_unused_ns is not None and await _has_backlog(node)) or node.scheduler.is_stopping:
             continue
         if lock := launched.claim_if_none_is_left():
             last_of_all.enter_context(lock)

@@ -56,6 +56,7 @@ class Silences:
         self._open_epoch, self._opened_ns = page.fields.silent_epoch, now_ns
         if page.fields.marks_iterations:
             self._set_lent(True)
+            page.fields.control_at_bubble_ns = 0  # the hooks forecast it by their own waits, and not by this one
         elif 0 < self._closed_ns < idle_since_ns:
             page.add_iteration(Iteration(self._number, idle_since_ns - self._closed_ns, self._is_lent))
             self._number += 1

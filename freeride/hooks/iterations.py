@@ -43,4 +43,5 @@ def _forecast_the_control(page: Page, number: int, bubbles_ns: int) -> None:
         return
     fields.control_at_bubble_ns = 0
     fields.next_control = next_not_lent(number, fields.lent_ppm)
-    fields.control_at_bubble_ns = fields.bubble_total_ns + (fields.next_control - number) * bubbles_ns
+    if bubbles_ns:  # else the next wait may be a rare long one, which says nothing of how near the control is
+        fields.control_at_bubble_ns = fields.bubble_total_ns + (fields.next_control - number) * bubbles_ns

@@ -17,25 +17,14 @@ from freeride.agents.temporary import running_agent
 from freeride.bus import native
 from freeride.bus.iterations import MOST_LENT_PPM
 from freeride.bus.page import Page, Role
+from freeride.hooks.iterations import Iterations
 from freeride.system import binaries
 from freeride.system.paths import make_private
-from freeride.system.processes import Child
-from tests.helpers import PROGRAMS, cli, eventually, task_status
+from tests.helpers import PROGRAMS, Obeying, cli, eventually, task_status
 
 pytestmark = pytest.mark.lane("untimed")
 USER = [sys.executable, str(PROGRAMS / "stand_in_user.py")]
 MS = 10**6
-
-
-class Program(Child):
-    """One that knows nothing of FreeRide."""
-
-    def __init__(self, arguments=(), environment=None):
-        super().__init__([*arguments, USER[1], "obeys"], environment, talks=True)
-
-    def do(self, expression):
-        print(expression, file=self.process.stdin, flush=True)
-        return self.process.stdout.readline().strip()
 
 
 class Rig:
@@ -49,7 +38,7 @@ class Rig:
 
     def start(self):
         guard = {"LD_PRELOAD": str(binaries.GUARD_LIBRARY), "FREERIDE_GUARD": str(self._paths.live)}
-        program = self._stack.enter_context(Program(environment=guard | {"FREERIDE_GUARD_SILENCE": "1"}))
+        program = self._stack.enter_context(Obeying(environment=guard | {"FREERIDE_GUARD_SILENCE": "1"}))
         program.do("compute(0)")
         eventually(lambda: program.process.pid in self.page.program_pids())
         return program
@@ -169,6 +158,22 @@ def test_the_budget_finds_harm_to_a_program_that_marks_no_iterations(page):
     assert budget.estimate.slowdown == pytest.approx(0.2, abs=0.01) and budget.lent_ppm < MOST_LENT_PPM // 10
 
 
+@pytest.mark.parametrize("has_short_waits", [False, True])
+def test_a_control_iteration_that_is_far_off_stops_no_task_in_a_rare_long_wait(page, has_short_waits):
+    """Many steps lie between an RL trainer's waits. Supervisors stop their tasks when a control is forecast."""
+    silences, iterations, guard = Silences(page, 1), Iterations(), Page(page.path)
+    page.fields.lent_ppm = MOST_LENT_PPM
+    for number in (1, 2, 3):
+        page.fields.bubble_total_ns += MS if has_short_waits or number == 1 else 0
+        iterations.mark(page, number, time.monotonic_ns(), None)
+    assert bool(page.fields.control_at_bubble_ns) == has_short_waits
+    guard.claim(native.FIRST_PROGRAM_LOCK)
+    guard.fields.programs[0] = 1, 1
+    silences.find_programs()
+    page.fields.marks_iterations = 1
+    assert silences.look(time.monotonic_ns()) and page.fields.control_at_bubble_ns == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("option_is_the_agents", [False, True])
 def test_a_task_runs_in_the_silence_of_a_launched_program(stand_in_gpu, paths, option_is_the_agents):
@@ -177,7 +182,7 @@ def test_a_task_runs_in_the_silence_of_a_launched_program(stand_in_gpu, paths, o
     with contextlib.ExitStack() as stack:
         agent = stack.enter_context(running_agent([stand_in_gpu], *option)) if option_is_the_agents else None
         launch = ["-m", "freeride", "launch", *([] if agent else option), "--", sys.executable]
-        program = stack.enter_context(Program(launch))
+        program = stack.enter_context(Obeying(launch))
         program.do("compute(0)")
         eventually(lambda: task_status(client, task_id)["used_s"] > 0.2)
         (device,) = client.status()["devices"]
@@ -212,7 +217,7 @@ def test_profile_shows_silence_as_a_kind_of_its_own(stand_in_gpu):
 
 
 def test_without_the_option_the_guard_starts_no_thread_and_wraps_no_copy(stand_in_gpu):
-    with running_agent([stand_in_gpu]), Program(["-m", "freeride", "launch", "--", sys.executable]) as program:
+    with running_agent([stand_in_gpu]), Obeying(["-m", "freeride", "launch", "--", sys.executable]) as program:
         program.do("compute(0)")
         names = program.do("[open(f'/proc/self/task/{each}/comm').read() for each in os.listdir('/proc/self/task')]")
         assert "freeride-silent" not in names

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from freeride import Client
+from freeride.agents import other_users
 from freeride.agents.policy.model import Unused
 from freeride.agents.policy.unused import GpuUse, GpuUsers, Others, UnusedClock
 from freeride.agents.temporary import running_agent
@@ -127,6 +128,33 @@ def test_the_agent_of_a_launch_finishes_the_backlog_and_names_the_gpu_by_number(
     assert client.wait(task_id, timeout=60)[0]["state"] == "done"
     assert client.logs(task_id).strip() == (stand_in_gpu if fault else "0")
     eventually(lambda: not control.agent_is_running(paths))
+
+
+@pytest.mark.slow
+@pytest.mark.lane("untimed")
+def test_the_agent_of_a_launch_stays_for_the_last_checkpoint_to_settle(stand_in_gpu, paths):
+    client = Client()
+    watch_id = client.submit(["cat", "{}"], each="step-*", settle="2s")
+    assert cli("launch", "--lend-unused=0.3s", "--", "sh", "-c", "echo weights > step-1").returncode == 0
+    eventually(lambda: not control.agent_is_running(paths))
+    assert "weights" in client.logs(watch_id)
+
+
+@pytest.mark.lane("untimed")
+def test_a_core_is_found_by_its_number_when_a_lower_one_is_offline(tmp_path, monkeypatch):
+    def has_counted(busy_ticks, idle_ticks):
+        lines = ["cpu 0 0 0 0", "cpu0 0 0 0 0", f"cpu2 {busy_ticks} 0 0 {idle_ticks}", "cpu3 0 0 0 0"]
+        (tmp_path / "stat").write_text("".join(f"{line} 0 0 0 0 0 0\n" for line in lines))
+
+    monkeypatch.setattr(other_users, "CPU_TIMES", tmp_path / "stat")
+    has_counted(0, 0)
+    watch = other_users.CoreWatch(2)
+    has_counted(900, 100)
+    watch.look(has_tasks=False)
+    assert watch.others is Others.HARMLESS
+    has_counted(900, 1100)
+    watch.look(has_tasks=False)
+    assert watch.others is Others.NOBODY
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import select
 import sys
 import time
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from types import SimpleNamespace
 
 driver = ctypes.CDLL("libcuda.so.1")
 finished = c_uint()
@@ -122,6 +123,36 @@ def alternates(cycles, compute_s, wait_s):
         compute(float(compute_s))
         driver.cuCtxSynchronize()
         time.sleep(float(wait_s))
+
+
+def caches(gpu, kept_gib, cached_gib):
+    """Obeys, as a hooked PyTorch trainer whose allocator keeps what a step has freed."""
+    import freeride
+
+    def step():
+        if not cache:
+            cache.append(c_uint64())
+            assert driver.cuMemAlloc_v2(byref(cache[0]), c_size_t(int(cached_gib) << 30)) == 0
+        return compute(0.01)
+
+    def empty_cache():
+        while cache:
+            driver.cuMemFree_v2(cache.pop())
+
+    def stats(index):
+        reserved_bytes = (int(kept_gib) + int(cached_gib) * len(cache)) << 30
+        sizes = {"reserved_bytes": reserved_bytes, "active_bytes": int(kept_gib) << 30}
+        return {name: {"all": {"current": size_bytes}} for name, size_bytes in sizes.items()}
+
+    cache = []
+    with freeride.bubble(gpu):
+        take("plain", int(kept_gib) - 1)
+    cuda = SimpleNamespace(empty_cache=empty_cache, memory_stats_as_nested_dict=stats, set_device=int)
+    cuda.is_initialized, cuda.current_device, cuda.device_count = lambda: True, lambda: 0, lambda: 1
+    cuda.get_device_properties = lambda index: SimpleNamespace(uuid=gpu.removeprefix("GPU-"))
+    sys.modules["torch"] = SimpleNamespace(cuda=cuda)
+    globals().update(step=step, cache=cache)
+    obeys()
 
 
 if __name__ == "__main__":

@@ -211,6 +211,7 @@ int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) { return 0;
 int cuMemHostGetDevicePointer_v2(void **on_device, void *memory, unsigned flags) { return *on_device = memory, 0; }
 
 int cuInit(unsigned flags) { return 0; }
+int cuThreadExchangeStreamCaptureMode(int *mode) { return 0; }
 int cuCtxGetDevice(int *device) { return *device = 0; }
 /* The one GPU is number 0, whatever NVML says. */
 int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {

@@ -1,5 +1,6 @@
 """What version 1 of each format holds, spelt out. These must open in every later version."""
 
+import hashlib
 import json
 import pickle
 import random
@@ -69,3 +70,23 @@ def test_a_sharded_task_of_version_1_runs(paths):
         store.directory(task_id).mkdir(exist_ok=True)
         (store.directory(task_id) / name).write_text(text)
     assert cli("run", "--device=cpu", "--resume", whole_id).stdout == "1/2\n"
+
+
+def test_a_watch_as_first_stored_goes_on_where_it_was(paths):
+    watch_id, store = "w" + TASK_ID[1:], Store(paths.state)
+    request = json.loads(RECORD)["request"] | {"argv": ["/bin/cat", "{}"], "cwd": str(Path.cwd())}
+    watch = {"request": request, "pattern": "step-*", "settle_ns": 0, "latest": False, "path_is_in_code": False}
+    store.create()
+    folder = store.directory(watch_id)
+    for name in ("made", "outputs"):
+        (folder / name).mkdir(parents=True)
+    (folder / "watch.json").write_text(json.dumps({"format_version": 1, "submitted_ns": 1} | watch))
+    (folder / "pending.json").write_text('{"format_version": 1, "paths": ["step-1"], "problem": null}')
+    (folder / "environment").write_text('{"format_version": 1, "variables": {}}')
+    (folder / "outputs" / hashlib.sha256(b"step-2").hexdigest()[:32]).touch()
+    (paths.state / "index/watching" / watch_id).touch()
+    for name in ("step-1", "step-2"):
+        Path(name).write_text(f"weights of {name}\n")
+    with running_agent([CORE]), trainer():
+        assert cli("wait", "--all", "--timeout=60").returncode == 0
+    assert "weights of step-1" in Client().logs(watch_id) and "step-2" not in Client().logs(watch_id)
