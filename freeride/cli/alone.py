@@ -21,7 +21,7 @@ from freeride.store.ids import is_watch
 from freeride.store.queue import CHECKPOINT_FOLDER, Claim, Store, UnknownTask
 from freeride.store.records import Record, State, why_it_cannot_start
 from freeride.store.watcher import Watcher
-from freeride.system import devices, task_environment
+from freeride.system import devices, gpu_numbers, task_environment
 from freeride.worker import checkpoint_format
 from freeride.worker.pacing import Pacer, StepPrinter
 from freeride.worker.runner import run_task
@@ -111,7 +111,7 @@ def _take_device(device: str | None) -> str:
     if (core := devices.core_of(chosen)) is not None:
         os.sched_setaffinity(0, {core})
         return "cpu"
-    os.environ["CUDA_VISIBLE_DEVICES"] = chosen
+    os.environ.update(gpu_numbers.variables_that_select(chosen))
     return "cuda"
 
 
@@ -205,6 +205,7 @@ class _Runner:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         elif "CUDA_VISIBLE_DEVICES" in os.environ:
             environment["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+            environment["CUDA_DEVICE_ORDER"] = os.environ.get("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
         return subprocess.Popen(
             request.argv,
             cwd=request.cwd,

@@ -58,7 +58,8 @@ static void *work(void *self) {
     return NULL;
 }
 
-bool copier_copy(enum copier_direction direction, CUdeviceptr on_gpu, char *on_host, size_t bytes, bool (*stops)(void)) {
+bool copier_copy(enum copier_direction direction, CUdeviceptr on_gpu, char *on_host, size_t bytes,
+                 bool (*stops)(void)) {
     job = (__typeof__(job)){direction, on_gpu, on_host, bytes, stops, 0, false};
     pthread_t threads[WORKERS];
     unsigned started = 1; /* this thread is the first */

@@ -173,7 +173,8 @@ static bool is_the_default_pool(void *pool) {
 
 WRAP(cuMemAllocFromPoolAsync, , _ptsz, (CUdeviceptr *pointer, size_t bytes, void *pool, CUstream stream),
      CAPPED(POINTER, pointer, bytes,
-            if (!is_the_default_pool(pool) || !pool_allocate(pointer, bytes, driver_stream(stream, per_thread), &result))
+            if (!is_the_default_pool(pool) ||
+                !pool_allocate(pointer, bytes, driver_stream(stream, per_thread), &result))
                 result = real(pointer, bytes, pool, stream)));
 
 WRAP_PLAIN(cuMemCreate, , (CUmemHandle *handle, size_t bytes, const CUmemAllocationProp *kind, uint64_t flags),

@@ -104,7 +104,8 @@ static void drop_a_reference(piece *held) {
 }
 
 static CUresult map(CUdeviceptr address, size_t bytes, size_t offset, CUmemHandle handle, uint64_t flags) {
-    return DRIVER(cuMemMap, (CUdeviceptr, size_t, size_t, CUmemHandle, uint64_t), address, bytes, offset, handle, flags);
+    return DRIVER(cuMemMap, (CUdeviceptr, size_t, size_t, CUmemHandle, uint64_t), address, bytes, offset, handle,
+                  flags);
 }
 
 static CUresult unmap(CUdeviceptr address, size_t bytes) {

@@ -112,12 +112,14 @@ static CUresult take(CUdeviceptr *address, size_t bytes, CUstream stream) {
 bool pool_allocate(CUdeviceptr *address, size_t bytes, CUstream stream, CUresult *result) {
     if (!address || !swap_prepare() || !pieces_rounded(bytes) || is_capturing(stream)) return false;
     *result = take(address, bytes, stream);
-    if (*result == CUDA_ERROR_OUT_OF_MEMORY && !swap_has_captures() && pool_empty()) *result = take(address, bytes, stream);
+    if (*result == CUDA_ERROR_OUT_OF_MEMORY && !swap_has_captures() && pool_empty())
+        *result = take(address, bytes, stream);
     return true;
 }
 
 static bool mark_the_free(block *freed, CUstream stream) {
-    if (!freed->freed && DRIVER(cuEventCreate, (CUevent *, unsigned), &freed->freed, CU_EVENT_DISABLE_TIMING)) return false;
+    if (!freed->freed && DRIVER(cuEventCreate, (CUevent *, unsigned), &freed->freed, CU_EVENT_DISABLE_TIMING))
+        return false;
     return !DRIVER(cuEventRecord, (CUevent, CUstream), freed->freed, stream);
 }
 

@@ -43,7 +43,8 @@ WAITS_WITH_MANY(12000, cuTensorMapEncodeTiled);
 WAITS_WITH_MANY(12000, cuTensorMapEncodeIm2col);
 WAITS_WITH_MANY(12080, cuTensorMapEncodeIm2colWide);
 
-WRAP_PLAIN_SINCE(10020, cuMemSetAccess, , (CUdeviceptr address, size_t bytes, const CUmemAccessDesc *list, size_t count),
+WRAP_PLAIN_SINCE(10020, cuMemSetAccess, ,
+                 (CUdeviceptr address, size_t bytes, const CUmemAccessDesc *list, size_t count),
                  if (!swap_is_on()) return real(address, bytes, list, count);
                  UNSWAPPED(result = pieces_mem_set_access(address, bytes, list, count);));
 WRAP_PLAIN_SINCE(10020, cuMemGetAllocationPropertiesFromHandle, , ANY,

@@ -91,7 +91,8 @@ static bool ask(fr_page *page, uint64_t bytes, bool is_swapped_out) {
     uint64_t asked_bytes = 0;
     bool has_asked = false;
     for (fr_slot *slot; asked_bytes < bytes && (slot = next_to_go(page, is_swapped_out)); has_asked = true) {
-        bool swaps = fr_is_moving_memory(slot) || (!is_swapped_out && slot->swap_room_bytes && fr_swappable_bytes(slot));
+        bool can_swap = !is_swapped_out && slot->swap_room_bytes && fr_swappable_bytes(slot);
+        bool swaps = can_swap || fr_is_moving_memory(slot);
         asked_bytes += swaps ? fr_swappable_bytes(slot) : fr_gpu_bytes(slot);
         slot->memory_request = swaps ? FR_MEMORY_SWAP_WANTED : FR_MEMORY_WANTED;
         page->memory_requests++;

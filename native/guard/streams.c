@@ -13,7 +13,9 @@ typedef struct {
     CUcontext context;
 } entry;
 
-static pthread_mutex_t asking = PTHREAD_MUTEX_INITIALIZER, adding = PTHREAD_MUTEX_INITIALIZER;
+/* Recursive, since a profiler may destroy its own streams from inside the call that ends a context. */
+static pthread_mutex_t asking = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER;
 static entry entries[MOST_STREAMS];
 static _Atomic unsigned entry_count;
 static _Atomic uint64_t devices;

@@ -92,3 +92,9 @@ def test_help_has_an_example(command):
     result = cli(*command.split(), "--help")
     assert result.returncode == 0
     assert "Example" in result.stdout
+
+
+@pytest.mark.lane("untimed")
+def test_run_names_its_gpu_to_a_command_by_number(stand_in_gpu):
+    task_id = cli("submit", "--", "printenv", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER").stdout.strip()
+    assert cli("run", "--device", stand_in_gpu, "--resume", task_id).stdout.split() == ["0", "PCI_BUS_ID"]

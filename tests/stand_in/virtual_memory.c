@@ -30,7 +30,9 @@ static void *map_nothing(uint64_t address, size_t bytes) {
 
 int cuMemGetAllocationGranularity(size_t *bytes, void *kind, int option) { return *bytes = GRANULARITY, 0; }
 int cuMemAddressReserve(void **address, size_t bytes) { return *address = map_nothing(0, bytes), 0; }
-int cuMemAddressFree(void *address, size_t bytes) { return mapping_at((uint64_t)address) ? INVALID : munmap(address, bytes); }
+int cuMemAddressFree(void *address, size_t bytes) {
+    return mapping_at((uint64_t)address) ? INVALID : munmap(address, bytes);
+}
 
 int cuMemCreate(uint64_t *handle, size_t bytes, void *kind, uint64_t flags) {
     if (bytes % GRANULARITY) return INVALID;
@@ -55,7 +57,8 @@ int cuMemMap(uint64_t address, size_t bytes, size_t offset, uint64_t handle, uin
     while (made->bytes) made++;
     *made = (struct mapping){address, bytes, handle};
     handles[handle].references++;
-    if (is_reserved(address)) mmap((void *)address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, handles[handle].file, offset);
+    if (is_reserved(address))
+        mmap((void *)address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, handles[handle].file, offset);
     return 0;
 }
 
