@@ -1,0 +1,1 @@
+"""The parts of idle_time.py."""
