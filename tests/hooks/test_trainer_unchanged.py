@@ -79,7 +79,7 @@ def test_a_stream_that_is_being_captured_is_left_alone(client):
         from freeride.hooks.lender import lender_for
         torch = sys.modules["torch"] = mock.MagicMock()
         torch.cuda.is_current_stream_capturing.return_value = True
-        gpu.GpuQueue._enter = lambda _: None
+        gpu._enter = lambda _: None
         with freeride.bubble(CORE):
             lender_for(CORE).follow(0)
         for _ in range(3):
@@ -139,3 +139,25 @@ def test_a_batch_is_not_lost_when_a_handler_raises_as_its_bubble_closes(client):
             print([batch.item() for batch in batches])
     """)
     assert result.stdout == "[0, 1, 2]\n", result.stderr
+
+
+def test_a_trainer_does_not_end_while_a_thread_of_ours_releases_its_cache(client):
+    """A thread that comes back from torch while the interpreter shuts down aborts the process."""
+    result = run_trainer("""
+        import threading
+        from freeride.hooks import gpu
+        from freeride.hooks.lender import lender_for
+        has_begun = threading.Event()
+        def release_cache(index):
+            has_begun.set()
+            time.sleep(0.5)
+            os.write(1, b"released")
+        with freeride.bubble(CORE):
+            page = lender_for(CORE).timeline().page
+            gpu.torch_index_of, gpu.cached_bytes, gpu.release_cache = lambda _: 0, lambda _: 1, release_cache
+            while page.open_bubble() is None:
+                time.sleep(0.01)
+            page.fields.watches_cache, page.fields.cache_wanted_epoch = 1, page.epoch
+            has_begun.wait()
+    """)
+    assert result.stdout == "released"
