@@ -37,3 +37,5 @@ for step in range(1, options.steps + 1):
         held_out_loss = engine.eval_batch(batches)
         if engine.global_rank == 0:
             print(f"step {step} loss {loss.item()!r} evaluation {held_out_loss.item()!r}")
+torch.distributed.barrier()  # without it, gloo now and then aborts a process as it exits
+torch.distributed.destroy_process_group()
