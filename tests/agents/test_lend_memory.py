@@ -97,7 +97,8 @@ def test_a_task_that_fits_only_in_the_trainers_cache_runs_in_its_long_waits(stan
 
 @pytest.mark.slow
 def test_profile_says_how_much_more_would_fit(stand_in_gpu):
-    steps = "[(step(), time.sleep(wait_s)) for wait_s in [0.3] * 5 + [2.6] * 2 + [0.3]]\n"
+    """Two long waits make a forecast, and the agent notes it down during the third."""
+    steps = "[(step(), time.sleep(wait_s)) for wait_s in [0.3] * 5 + [2.6] * 3]\n"
     command = [sys.executable, PROGRAMS / "stand_in_user.py", "caches", stand_in_gpu, 34, 39]
     assert "With --lend-memory, up to 39" in cli("profile", "--", *command, input=steps).stdout
 

@@ -212,7 +212,7 @@ def test_profile_shows_silence_as_a_kind_of_its_own(stand_in_gpu):
     result = cli("profile", "--json", "--", *USER, "alternates", 9, 0.05, 0.45)
     (device,) = json.loads(result.stdout)["devices"]
     (kind,) = device["kinds"]
-    assert (kind["kind"], kind["share"]) == ("silent", device["bubble_share"])
+    assert (kind["kind"], kind["share"]) == ("silent", pytest.approx(device["bubble_share"], rel=1e-12))
     assert 0 < kind["median_ms"] <= kind["longest_ms"] and kind["count"] >= 3
 
 

@@ -71,7 +71,9 @@ def run_of(*devices):
 
 def device_of(stage, unhooked=None, **totals):
     counts = Counter({"trained_ns": 10**10, "bubble_ns": 4 * 10**9, "usable_ns": 4 * 10**9, "bubbles": 64} | totals)
-    return history_reader.Device(f"GPU-{stage}", None, stage, unhooked, 1, 1, 1, counts, Counter(), 0, {}, [], [], [])
+    memory = {"room_bytes": 1, "long_wait_room_bytes": None, "host_room_bytes": 1, "trainer_peak_bytes": 1}
+    empty = {"warm_up": Counter(), "kinds": {}, "silences": Counter(), "tasks": [], "bubbles": [], "slices": []}
+    return history_reader.Device(f"GPU-{stage}", None, stage, unhooked, totals=counts, sorted_ns=0, **memory, **empty)
 
 
 def profile_text(*devices, failure=None):
