@@ -110,8 +110,7 @@ def main() -> None:
             results.add_failure(case, error)
     if options.json:
         common.print_json(results.report())
-    if results.failures:
-        raise FreeRideError(f"these failed: {', '.join(results.failures)}")
+    results.require_no_failure()
 
 
 if __name__ == "__main__":

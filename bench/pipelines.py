@@ -16,7 +16,6 @@ from pipeline_cases.measurement import Measurement, least_seconds
 from pipeline_cases.results import Results
 from pipeline_cases.rig import Rig
 
-from freeride.errors import FreeRideError
 from freeride.system import devices
 
 
@@ -52,8 +51,7 @@ def main() -> None:
                     Measurement(name, case, rig, pipeline).run(rounds[name], results)
         if options.json:
             common.print_json(results.report())
-    if results.failures:
-        raise FreeRideError(f"these failed: {', '.join(results.failures)}")
+    results.require_no_failure()
 
 
 if __name__ == "__main__":

@@ -45,6 +45,10 @@ class Results:
         self.failures[what] = str(error)
         self._store()
 
+    def require_no_failure(self) -> None:
+        if self.failures:
+            raise FreeRideError(f"these failed: {', '.join(self.failures)}")
+
     def _store(self) -> None:
         if self._out is None:
             return
