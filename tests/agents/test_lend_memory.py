@@ -1,14 +1,17 @@
 """`--lend-memory` from end to end, against the stand-in driver. test_idle_time_gpu.py uses a GPU."""
 
+import os
+import signal
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from freeride import Client
 from freeride.agents.temporary import running_agent
-from tests.helpers import PROGRAMS, Obeying, cli, eventually, task_status
+from tests.helpers import PROGRAMS, Obeying, cli, eventually, is_gone, task_status
 
 pytestmark = pytest.mark.lane("untimed")
 TASK = [sys.executable, str(PROGRAMS / "swapped_task.py")]
@@ -56,6 +59,43 @@ def test_a_command_outlasts_a_higher_priority_a_jump_and_its_trainer_with_no_res
         with Obeying(LAUNCH) as trainer:
             trainer.do("compute(0)")
             finish(client, task_id)
+
+
+FAULTS = {
+    "kill-agent": lambda agent, task: agent.process.kill(),
+    "end-agent": lambda agent, task: agent.process.terminate(),
+    "kill-task": lambda agent, task: os.kill(task["pid"], signal.SIGKILL),
+    "kill-supervisor": lambda agent, task: psutil.Process(task["pid"]).parent().kill(),
+    "terminate-supervisor": lambda agent, task: psutil.Process(task["pid"]).parent().terminate(),
+    "evict": lambda agent, task: cli("pause", "--evict"),
+    "cancel": lambda agent, task: cli("cancel", task["id"]),
+}
+USUAL_FAULTS = ("kill-agent", "evict", "cancel")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fault", [pytest.param(each, marks=[] if each in USUAL_FAULTS else pytest.mark.exhaustive) for each in FAULTS]
+)
+def test_a_command_that_is_swapped_out_can_be_ended_and_is_not_lost(stand_in_gpu, fault):
+    client = Client()
+    task_id = client.submit([*TASK, "main", "16"], gpu_memory="50G", retries=1)
+    with running_agent([stand_in_gpu], *OPTIONS) as agent, Obeying(LAUNCH) as trainer:
+        trainer.do("compute(0)")
+        eventually(lambda: client.logs(task_id))
+        assert trainer.do("take('plain', 79)") == "0"
+        eventually(lambda: is_swapped(client, task_id))
+        task = task_status(client, task_id)
+        FAULTS[fault](agent, task)
+        eventually(lambda: is_gone(task["pid"]))
+        assert trainer.do("compute(0)") == "0"
+    Path("finish").touch()
+    cli("resume")
+    with running_agent([stand_in_gpu], *OPTIONS), Obeying(LAUNCH) as trainer:
+        trainer.do("compute(0)")
+        (task,) = client.wait(task_id, timeout=60)
+    assert (task["state"], task["attempts"]) == (("cancelled", 1) if fault == "cancel" else ("done", 2))
+    assert task["swapped_bytes"] == 0
 
 
 @pytest.mark.slow
