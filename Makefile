@@ -17,7 +17,7 @@ NATIVE := $(wildcard native/*.* native/*/*.[ch])
 demo: $(VENV)/.demo
 	@$(BIN)/freeride demo
 
-dev: $(VENV)/.dev $(VENV)/old-deepspeed
+dev: $(VENV)/.dev $(VENV)/old-deepspeed $(VENV)/cuda-headers
 
 # The tests start hundreds of processes, and where Python may not write bytecode each would compile the package again.
 test: dev
@@ -49,6 +49,10 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml $(NATIVE)
 # One test runs the hooks under it.
 $(VENV)/old-deepspeed: | $(VENV)/.dev
 	$(PIP) --no-deps --no-build-isolation --target $@ deepspeed==0.15.4
+
+# Tests compare the gate and the guard with them. The version is KNOWN_CUDA_VERSION, and torch may need another.
+$(VENV)/cuda-headers: | $(VENV)/.dev
+	$(PIP) --no-deps --target $@ nvidia-cuda-runtime==13.5.76
 
 COMMA := ,
 EDITABLE = --editable '.[$*$(if $(CUDA),$(COMMA)cuda$(CUDA))]'

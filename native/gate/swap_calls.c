@@ -15,15 +15,18 @@ WAITS(7000, cuPointerGetAttributes, );
 WAITS(6000, cuPointerSetAttribute, );
 WAITS(3020, cuMemGetAddressRange, _v2);
 WAITS(10020, cuMemGetAccess, );
+WAITS(13040, cuMemGetLocationInfo, );
 WAITS(5000, cuTexObjectCreate, );
 WAITS(12000, cuTensorMapReplaceAddress, );
 WAITS(10000, cuGraphAddMemcpyNode, );
 WAITS(10000, cuGraphAddMemsetNode, );
 WAITS(12020, cuGraphAddNode, );
 WAITS(12030, cuGraphAddNode, _v2);
+WAITS(13040, cuGraphAddNode, _v3);
 WAITS(10000, cuGraphMemcpyNodeSetParams, );
 WAITS(10000, cuGraphMemsetNodeSetParams, );
 WAITS(12020, cuGraphNodeSetParams, );
+WAITS(13040, cuGraphNodeSetParams, _v2);
 WAITS(10020, cuGraphExecMemcpyNodeSetParams, );
 WAITS(10020, cuGraphExecMemsetNodeSetParams, );
 WAITS(12020, cuGraphExecNodeSetParams, );
@@ -57,11 +60,21 @@ static void share(CUdeviceptr address, size_t bytes) {
     pieces_share(address, bytes);
 }
 
-WRAP_PLAIN_SINCE(10020, cuMemExportToShareableHandle, , ANY,
-                 UNSWAPPED(b = pieces_drivers_handle(b, true); result = real ALL;));
-WRAP_PLAIN_SINCE(11070, cuMemGetHandleForAddressRange, , ANY, UNSWAPPED(share(b, c); result = real ALL;));
-WRAP_PLAIN_SINCE(4010, cuIpcGetMemHandle, , ANY, UNSWAPPED(share(b, 0); result = real ALL;));
-WRAP_PLAIN_SINCE(11020, cuMemPoolExportPointer, , ANY, UNSWAPPED(share(b, 0); result = real ALL;));
+#define SHARES_HANDLE(since, base, abi, handle) \
+    WRAP_PLAIN_SINCE(since, base, abi, ANY, UNSWAPPED(handle = pieces_drivers_handle(handle, true); result = real ALL;))
+#define SHARES_RANGE(since, base, abi, address, bytes) \
+    WRAP_PLAIN_SINCE(since, base, abi, ANY, UNSWAPPED(share(address, bytes); result = real ALL;))
+
+SHARES_HANDLE(10020, cuMemExportToShareableHandle, , b);
+SHARES_HANDLE(12010, cuMulticastBindMem, , c);
+SHARES_HANDLE(13010, cuMulticastBindMem, _v2, d);
+SHARES_HANDLE(13030, cuLogicalEndpointBindMem, , d);
+SHARES_RANGE(11070, cuMemGetHandleForAddressRange, , b, c);
+SHARES_RANGE(4010, cuIpcGetMemHandle, , b, 0);
+SHARES_RANGE(11020, cuMemPoolExportPointer, , b, 0);
+SHARES_RANGE(12010, cuMulticastBindAddr, , c, d);
+SHARES_RANGE(13010, cuMulticastBindAddr, _v2, d, e);
+SHARES_RANGE(13030, cuLogicalEndpointBindAddr, , d, e);
 
 static int is_capturing(uintptr_t handle, bool per_thread) {
     int status = 0;
@@ -79,7 +92,10 @@ static int is_capturing(uintptr_t handle, bool per_thread) {
 WRAP_SINCE(10000, cuStreamBeginCapture, , _ptsz, ANY, COUNTING_CAPTURES);
 WRAP_SINCE(10010, cuStreamBeginCapture, _v2, _ptsz, ANY, COUNTING_CAPTURES);
 WRAP_SINCE(12030, cuStreamBeginCaptureToGraph, , _ptsz, ANY, COUNTING_CAPTURES);
+WRAP_SINCE(13010, cuStreamBeginCaptureToCig, , _ptsz, ANY, COUNTING_CAPTURES);
+WRAP_SINCE(13030, cuStreamBeginRecaptureToGraph, , _ptsz, ANY, COUNTING_CAPTURES);
 WRAP_SINCE(10000, cuStreamEndCapture, , _ptsz, ANY, COUNTING_CAPTURES);
+WRAP_SINCE(13010, cuStreamEndCaptureToCig, , _ptsz, ANY, COUNTING_CAPTURES);
 
 #define ENDS_OUR_CONTEXT_IF(condition) \
     UNSWAPPED(result = real ALL; if (result == CUDA_SUCCESS && (condition)) pool_end_with_the_context();)

@@ -67,6 +67,7 @@ WRAP_PLAIN_SINCE(12050, cuCtxCreate, _v4, ANY, FORWARD(d, 0));
 GUARD(cuCtxSetLimit);
 GUARD(cuStreamCreate);
 GUARD(cuStreamCreateWithPriority);
+GUARD_SINCE(12050, cuGreenCtxStreamCreate, );
 GUARD(cuEventCreate);
 
 /* Modules. A lazy one is loaded by whichever call first needs one of its kernels or variables. */
@@ -111,6 +112,10 @@ GUARD_SINCE(12000, cuGraphExecUpdate, _v2);
 GUARD(cuGraphAddKernelNode);
 GUARD_SINCE(12000, cuGraphAddKernelNode, _v2);
 GUARD(cuGraphAddMemAllocNode);
+GUARD_SINCE(12030, cuGraphConditionalHandleCreate, );
+GUARD_SINCE(12020, cuGraphAddNode, );
+GUARD_SINCE(12030, cuGraphAddNode, _v2);
+GUARD_SINCE(13040, cuGraphAddNode, _v3);
 
 /* Trainers size their caches and choose algorithms by this, so it must read as it would alone. */
 WRAP_PLAIN(cuMemGetInfo, _v2, (size_t *free_bytes, size_t *total_bytes),

@@ -69,6 +69,8 @@ static void note_capture(CUstream stream) {
 WRAP_SINCE(10000, cuStreamBeginCapture, , _ptsz, ANY, UNASKED(note_capture((CUstream)a)));
 WRAP_SINCE(10010, cuStreamBeginCapture, _v2, _ptsz, ANY, UNASKED(note_capture((CUstream)a)));
 WRAP_SINCE(12030, cuStreamBeginCaptureToGraph, , _ptsz, ANY, UNASKED(note_capture((CUstream)a)));
+WRAP_SINCE(13010, cuStreamBeginCaptureToCig, , _ptsz, ANY, UNASKED(note_capture((CUstream)a)));
+WRAP_SINCE(13030, cuStreamBeginRecaptureToGraph, , _ptsz, ANY, UNASKED(note_capture((CUstream)a)));
 WRAP_PLAIN_SINCE(4000, cuStreamDestroy, _v2, ANY, UNASKED(streams_forget((CUstream)a)));
 
 /* A context takes its streams with it. Those of other contexts are noted again at their next launch. */
