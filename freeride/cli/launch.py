@@ -79,6 +79,8 @@ def launch(
         if device_ids != []:
             _join(paths, [*flags, f"--devices={','.join(served)}"] if served else flags, is_usual)
         other_nodes.pass_on([*flags, f"--devices={devices}"] if devices else flags, paths)
+        if other_nodes.is_open_mpi(command[0]):
+            _say("under Open MPI this lends only this node. For all: mpirun ... freeride launch -- python train.py")
         _preload_the_guard(paths)
         if options.lend_silent_ns or _agent_lends_silence(paths):
             os.environ[task_environment.SILENCE] = "1"

@@ -7,6 +7,7 @@ again under `freeride launch` (freeride/hooks/startup/sitecustomize.py).
 import base64
 import json
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 
@@ -24,6 +25,11 @@ def pass_on(flags: Sequence[str], paths: Paths) -> None:
     # Launchers put it in a shell's command line with no quotes.
     os.environ[task_environment.LAUNCH] = base64.urlsafe_b64encode(described.encode()).decode()
     os.environ[task_environment.LAUNCHED_ON] = os.uname().nodename
+
+
+def is_open_mpi(program: str) -> bool:
+    """It passes on only the variables that its command names. Adding to those can clash with a site's settings."""
+    return os.path.basename(program) in ("mpirun", "mpiexec") and shutil.which("ompi_info") is not None
 
 
 def arguments_to_launch_again() -> list[str]:

@@ -74,3 +74,13 @@ def test_a_launcher_that_passes_on_every_variable(other_node):
 def test_the_training_goes_on_where_the_launch_fails(other_node):
     result = launch(*as_srun(other_node), "PYTHON_FREERIDE_LAUNCH=cut", sys.executable, "-c", "print('trained')")
     assert result.stdout == "trained\n" and "training goes on" in result.stderr
+
+
+@pytest.mark.parametrize("is_open_mpi", [True, False])
+def test_open_mpi_is_said_to_leave_the_other_nodes_out(other_node, tmp_path, is_open_mpi):
+    """MPICH's mpirun passes on every variable."""
+    for name in ["mpirun", "ompi_info"] if is_open_mpi else ["mpirun"]:
+        write(name, "#!/bin/sh\necho trained\n")
+        Path(name).chmod(0o700)
+    result = launch("mpirun", "python", "train.py", PATH=str(tmp_path))
+    assert (result.stdout, "mpirun ... freeride launch --" in result.stderr) == ("trained\n", is_open_mpi)
