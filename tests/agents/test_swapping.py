@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from freeride.agents.memory_loans import MemoryLoans, Unused
 from freeride.agents.policy import events
-from freeride.agents.policy.long_waits import LongWaits
+from freeride.agents.policy.long_waits import WAITS_KEPT, LongWaits
 from freeride.agents.policy.model import Haste, Swap, Trainer, Usage
 from freeride.store.records import Memory, State
 from tests.agents.played_node import GPU, G, Node, S
@@ -197,6 +197,17 @@ def test_a_waits_forecast_follows_how_long_it_has_lasted():
     assert not waits.pays(0, 25 * G) and waits.pays(3 * S, 25 * G) and not waits.pays(3 * S, 60 * G)
     waits.record_swap(25 * G, 4 * S)
     assert not waits.pays(3 * S, 25 * G)
+
+
+def test_one_slow_swap_does_not_end_the_loans_for_good():
+    """With no loan, no swap is timed again."""
+    waits = LongWaits()
+    waits.record_swap(25 * G, 10 * S)
+    paid = []
+    for _ in range(WAITS_KEPT + 1):
+        waits.record(20 * S)
+        paid.append(waits.pays(0, 25 * G))
+    assert paid == [False] * WAITS_KEPT + [True]
 
 
 def test_a_loan_ends_one_swap_ahead_of_the_forecast_or_with_the_wait(page):

@@ -16,13 +16,19 @@ class LongWaits:
     def __init__(self) -> None:
         self._lengths_ns: deque[int] = deque(maxlen=WAITS_KEPT)
         self._timed_swaps: deque[tuple[int, int]] = deque(maxlen=3)
+        self._waits_since_a_swap = 0
 
     def record(self, length_ns: int) -> None:
-        if length_ns >= LONG_NS:
-            self._lengths_ns.append(length_ns)
+        if length_ns < LONG_NS:
+            return
+        self._lengths_ns.append(length_ns)
+        self._waits_since_a_swap += 1
+        if self._waits_since_a_swap > WAITS_KEPT:  # or one slow swap would end the loans, and so the timing, for good
+            self._timed_swaps.clear()
 
     def record_swap(self, size_bytes: int, length_ns: int) -> None:
         self._timed_swaps.append((size_bytes, length_ns))
+        self._waits_since_a_swap = 0
 
     def swap_ns(self, size_bytes: int) -> int:
         """How long before the forecast end a loan ends."""
