@@ -14,6 +14,8 @@ from freeride.agents.temporary import running_agent
 from tests.helpers import PROGRAMS, Obeying, cli, eventually, is_gone, task_status
 
 pytestmark = pytest.mark.lane("untimed")
+# The guard kills a task whose swap takes over 5 s, and a loan must last four times as long as a swap.
+needs_a_quick_swap = pytest.mark.lane("alone")
 TASK = [sys.executable, str(PROGRAMS / "swapped_task.py")]
 LAUNCH = ["-m", "freeride", "launch", "--", sys.executable]
 OPTIONS = ["--lend-memory", "--lend-silent=100ms", "--max-slowdown=off"]
@@ -33,6 +35,7 @@ def finish(client, task_id):
 
 
 @pytest.mark.slow
+@needs_a_quick_swap
 def test_a_command_outlasts_a_higher_priority_a_jump_and_its_trainer_with_no_restart(stand_in_gpu):
     client = Client()
     with running_agent([stand_in_gpu], *OPTIONS):
@@ -77,6 +80,7 @@ USUAL_FAULTS = ("kill-agent", "evict", "cancel")
 @pytest.mark.parametrize(
     "fault", [pytest.param(each, marks=[] if each in USUAL_FAULTS else pytest.mark.exhaustive) for each in FAULTS]
 )
+@needs_a_quick_swap
 def test_a_command_that_is_swapped_out_can_be_ended_and_is_not_lost(stand_in_gpu, fault):
     client = Client()
     task_id = client.submit([*TASK, "main", "16"], gpu_memory="50G", retries=1)
@@ -110,6 +114,7 @@ def test_a_command_that_shares_its_memory_starts_again_unswappable(stand_in_gpu)
 
 
 @pytest.mark.slow
+@needs_a_quick_swap
 def test_a_task_that_fits_only_in_the_trainers_cache_runs_in_its_long_waits(stand_in_gpu):
     client = Client()
     with running_agent([stand_in_gpu], *OPTIONS), Obeying(LAUNCH, role=["caches", stand_in_gpu, 34, 39]) as trainer:

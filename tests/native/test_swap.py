@@ -20,6 +20,7 @@ from freeride.system.paths import make_private
 from tests.helpers import PROGRAMS, eventually, is_gone, is_stopped
 
 pytestmark = pytest.mark.lane("untimed")
+needs_a_quick_swap = pytest.mark.lane("alone")  # after 5 s, the guard kills the task instead
 M, G = 2**20, 2**30
 
 
@@ -118,6 +119,7 @@ def test_a_task_is_right_whenever_its_swaps_begin_and_are_called_off(rig):
     assert rig.finishes_rightly()
 
 
+@needs_a_quick_swap
 def test_the_guard_has_a_held_task_swapped_and_not_killed(rig):
     rig.start("main", 32)
     rig.page.close()
@@ -128,6 +130,7 @@ def test_the_guard_has_a_held_task_swapped_and_not_killed(rig):
     assert rig.finishes_rightly()
 
 
+@needs_a_quick_swap
 def test_shared_memory_stays_and_the_guard_kills_for_it_only_if_it_must(rig):
     rig.start("main", 32, "exports")
     assert rig.trainer_takes(80 * 1024 - 20) == 0
