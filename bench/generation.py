@@ -78,11 +78,15 @@ def _column(path: Path, key: str) -> list[str]:
 
 
 def _by_generate_batch(directory: Path) -> list[str]:
-    """On a GPU it has its own defaults: most of the memory, and flash attention and graphs where they run."""
+    """On a GPU it has its own defaults, most of the memory and CUDA graphs, and the same flash attention as ours."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(directory / "model")
     model = transformers.AutoModelForCausalLM.from_pretrained(directory / "model").to(BACKEND)
+    if GPUS:
+        from freeride.tasks.language import flash_attention
+
+        flash_attention.switch_on(model)
     settings = transformers.ContinuousBatchingConfig(**({} if GPUS else {"num_blocks": 16, "max_batch_tokens": 256}))
     prompts = tokenizer(_column(directory / "prompts.jsonl", "prompt")).input_ids
     model.generation_config.update(do_sample=False, max_new_tokens=NEW_TOKENS)

@@ -147,9 +147,34 @@ def test_samples_follow_the_distribution_that_transformers_samples_from(options)
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_give_the_best_token_within_rounding_and_the_same_in_every_run(monkeypatch):
+@pytest.mark.parametrize(("group", "width"), [(1, 64), (4, 96), (7, 256)])
+def test_attention_to_pages_is_that_of_double_precision_and_stores_the_new_token_alone(group, width):
+    from freeride.tasks.language.flash_attention import _attend_to_pages
+
+    torch.manual_seed(0)
+    counts = [0, 1, 63, 64, 255, 256, 700, -1]
+    pages = torch.randn(2, 24, 256, 2, width, device="cuda").bfloat16()
+    table = torch.randperm(24, device="cuda", dtype=torch.int32).view(8, 3)
+    table[-1] = -1
+    queries = torch.randn(8, 1, 2 * group, width, device="cuda").bfloat16()
+    new = torch.randn(2, 8, 1, 2, width, device="cuda").bfloat16()
+    expected_pages = pages.clone()
+    rows = {"cache_seqlens": torch.tensor(counts, device="cuda", dtype=torch.int32), "block_table": table}
+    out = _attend_to_pages(queries, *pages, *new, **rows, softmax_scale=None, causal=True)
+    for row, count in enumerate(counts[:-1]):
+        expected_pages[:, table[row, count // 256], count % 256] = new[:, row, 0]
+        keys, values = expected_pages[:, table[row]].flatten(1, 2)[:, : count + 1].transpose(1, 2).double()
+        query = queries[row].transpose(0, 1).double()
+        expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+        assert (out[row].transpose(0, 1) - expected).norm() / expected.norm() < 0.01
+    assert torch.equal(pages, expected_pages)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", generators.PAGED_MODEL_TYPES)
+def test_cuda_graphs_give_the_best_token_within_rounding_and_the_same_in_every_run(model_type, monkeypatch):
     """In half precision two near scores may swap, so each token is judged by the scores of a plain forward pass."""
-    model = saved(hidden_size=128, initializer_range=0.1).bfloat16()
+    model = saved(model_type, hidden_size=128, initializer_range=0.1, max_position_embeddings=1024).bfloat16()
     model.save_pretrained("model")
     model.cuda()
     replays, replay = [], torch.cuda.CUDAGraph.replay

@@ -78,10 +78,7 @@ class ContinuousBatches:
         self._has_a_batch_in_flight = False
         self._names = map(str, itertools.count())
         self._greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=sorted(models.end_tokens(network)))
-        # Making a manager moves the model to flash attention, if there is one for its device and precision.
-        network.init_continuous_batching(self._greedy)
-        self.has_flash_attention = "flash" in network.config._attn_implementation
-        self.release()
+        self.has_flash_attention = models.suits_flash_attention(network)
         if not self.has_flash_attention:
             most_rows, most_tokens = min(most_rows, MASKED_ROWS), min(most_tokens, MASKED_CACHE_TOKENS)
         self._most_rows = most_rows
@@ -123,6 +120,10 @@ class ContinuousBatches:
 
     def _build(self, shape: _Shape) -> None:
         self.release()
+        if self.has_flash_attention:
+            from freeride.tasks.language import flash_attention  # PyTorch brings Triton only where it has CUDA
+
+            flash_attention.switch_on(self._network)
         prefill_tokens = models.PREFILL_TOKENS if self.has_flash_attention else MASKED_PREFILL_TOKENS
         settings = transformers.ContinuousBatchingConfig(
             page_size=PAGE_TOKENS,
@@ -131,6 +132,7 @@ class ContinuousBatches:
             max_batch_tokens=max(prefill_tokens, shape.rows),
             use_cuda_graph=(False, self.has_flash_attention),  # passes with prompts are large, and of many shapes
             allow_block_sharing=False,  # or a group would depend on those before it
+            auto_switch_to_flash=False,
             safety_margin=0.0,
             seed=0,
         )

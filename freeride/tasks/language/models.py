@@ -81,6 +81,13 @@ def has_plain_cache(model: Any) -> bool:
     return attends and has_cache and settings.cache_implementation is None and not getattr(model, "_is_stateful", False)
 
 
+def suits_flash_attention(model: Any) -> bool:
+    """It needs half precision, and a GPU from Ampere on."""
+    if model.device.type != "cuda" or model.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    return torch.cuda.get_device_capability(model.device) >= (8, 0)
+
+
 def is_blind_to_padding(model: Any) -> bool:
     """Whether a padded prompt gets the text that it gets alone."""
     settings = model.generation_config
