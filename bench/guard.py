@@ -78,6 +78,7 @@ def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) ->
         "jumps": count,
         "median_wait_s": statistics.median(waits_s),
         "longest_wait_s": max(waits_s),
+        "waits_s": [round(wait_s, 3) for wait_s in waits_s],
         "losses_identical": is_identical,
         "left_free_gib": alone[0]["left_free_bytes"] / G,
         "too_large_gets_its_error": _order(trainer, "too-large"),

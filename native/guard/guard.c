@@ -112,6 +112,10 @@ static bool is_anyone_leaving(fr_page *page) {
     return first_asked(page, FR_MEMORY_SWAP_WANTED) || first_asked(page, FR_MEMORY_WANTED);
 }
 
+static bool has_tasks(fr_page *page) {
+    return next_to_go(page, false) || next_to_go(page, true) || is_anyone_leaving(page);
+}
+
 /* Their supervisors must be dead or stopped, and the next call need not wait for them again. */
 static void give_up_on_the_leaving(fr_page *page) {
     for (fr_slot *slot = page->slots; slot < page->slots + FR_SLOTS; slot++) {
@@ -135,40 +139,60 @@ static void lend_for_a_swap(guard_request *request, uint64_t now_ns) {
     fr_grant(page, fr_epoch(word), owner, now_ns + SWAP_LEASE_NS);
 }
 
-/* False if tasks cannot help: there are none, or the GPU is too small for the call anyway. */
+/* False if the GPU has no agent, or is too small for the call anyway. */
 static bool begin(guard_request *request, uint64_t now_ns) {
     fr_page *page = request->page = map_page_of(request->device);
     if (!page) return false;
     size_t free_bytes = 0, total_bytes = SIZE_MAX;
     DRIVER(cuMemGetInfo_v2, (size_t *, size_t *), &free_bytes, &total_bytes);
-    bool is_still_growing = now_ns < page->memory_wanted_until_ns;
-    bool has_tasks = next_to_go(page, false) || next_to_go(page, true) || is_anyone_leaving(page);
-    if (!(has_tasks || is_still_growing) || request->bytes > total_bytes) return false;
+    if (request->bytes > total_bytes) return false;
     request->give_up_ns = now_ns + PATIENCE_NS;
-    request->last_given_ns = now_ns;
+    bool is_still_growing = now_ns < page->memory_wanted_until_ns;
+    /* With no task, one more try is enough. One may have ended while the driver was refusing. */
+    if (!has_tasks(page) && !is_still_growing) request->freed_ns = now_ns;
     uint64_t missing_bytes = request->bytes > free_bytes ? request->bytes - free_bytes : 1;
     ask(page, is_still_growing ? UINT64_MAX : missing_bytes, false);
     return true;
 }
 
-bool guard_make_room(guard_request *request) {
-    uint64_t now_ns = fr_now_ns();
-    if (!request->give_up_ns && !begin(request, now_ns)) return false;
-    fr_page *page = request->page;
-    if (now_ns >= request->give_up_ns) {
-        give_up_on_the_leaving(page);
+/* A pool takes all that it can get before it refuses, which is slow, and holds up the end of the tasks. */
+static bool may_fit(const guard_request *request) {
+    size_t free_bytes = SIZE_MAX, total_bytes;
+    DRIVER(cuMemGetInfo_v2, (size_t *, size_t *), &free_bytes, &total_bytes);
+    return request->bytes <= free_bytes;
+}
+
+/* Returns whether a try is due, whatever the driver shows as free: a pool may have the rest in its cache. */
+static bool follow_the_leaving(guard_request *request, uint64_t now_ns) {
+    if (is_anyone_leaving(request->page)) {
+        request->page->memory_wanted_until_ns = now_ns + STILL_GROWING_NS;
+        request->freed_ns = 0;
         return false;
     }
-    lend_for_a_swap(request, now_ns);
-    if (is_anyone_leaving(page)) {
-        page->memory_wanted_until_ns = now_ns + STILL_GROWING_NS;
-        request->last_given_ns = now_ns;
-    } else if (now_ns >= request->last_given_ns + FREEING_NS) {
-        if (!ask(page, UINT64_MAX, false) && !ask(page, UINT64_MAX, true)) return false;
-        request->last_given_ns = now_ns;
-    }
-    usleep(TRY_EVERY_US);
+    if (request->freed_ns) return now_ns >= request->freed_ns;
+    request->freed_ns = now_ns + FREEING_NS;
     return true;
+}
+
+bool guard_make_room(guard_request *request) {
+    if (!request->give_up_ns && !begin(request, fr_now_ns())) return false;
+    fr_page *page = request->page;
+    /* A refusal may be slow, so it counts only if its try began when all that was asked for was free. */
+    if (request->freed_ns && request->tried_ns >= request->freed_ns) {
+        if (!request->tried_beside_tasks) return false;
+        if (!ask(page, UINT64_MAX, false)) ask(page, UINT64_MAX, true);
+        request->freed_ns = 0;
+    }
+    for (uint64_t now_ns; (now_ns = fr_now_ns()) < request->give_up_ns;) {
+        lend_for_a_swap(request, now_ns);
+        request->tried_ns = now_ns;
+        request->tried_beside_tasks = has_tasks(page);
+        if (follow_the_leaving(request, now_ns)) return true;
+        usleep(TRY_EVERY_US);
+        if (may_fit(request)) return true;
+    }
+    give_up_on_the_leaving(page);
+    return false;
 }
 
 void guard_finish(guard_request *request) {

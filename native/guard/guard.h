@@ -13,11 +13,13 @@ typedef struct {
     int device;
     uint64_t bytes; /* 0 if unknown */
     fr_page *page;
-    uint64_t give_up_ns, last_given_ns;
+    uint64_t give_up_ns, tried_ns;
+    uint64_t freed_ns; /* by when the driver has the memory of all who were asked; 0 while some are leaving */
+    bool tried_beside_tasks;
     uint32_t opened_epoch; /* 0 unless it has lent the GPU for a swap */
 } guard_request;
 
-/* Asks side tasks for their memory, and waits a moment. False when the call is not worth making again. */
+/* Asks side tasks for their memory, and waits until the call may succeed. False when the call is not worth making again. */
 bool guard_make_room(guard_request *request);
 /* After the last try. */
 void guard_finish(guard_request *request);

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -71,6 +73,31 @@ def test_only_as_many_tasks_go_as_must_and_the_lowest_priority_first(hold, grow)
 def test_a_trainer_that_grows_piece_by_piece_gets_it_all(hold, grow):
     hold(20), hold(25), hold(30)
     assert grow("virtual", *[1] * 79) == [80] + [0] * 79
+
+
+@pytest.mark.parametrize("way", ["stream-ordered", "module"])
+def test_a_slow_refusal_is_not_the_last_word_if_the_task_left_meanwhile(hold, grow, way):
+    task = hold(70)
+    task.supervisor.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        answers = pool.submit(grow, way, 20, STAND_IN_REFUSAL_MS="600")
+        try:
+            eventually(lambda: task.slot.memory_request)
+            time.sleep(0.1)
+        finally:
+            task.supervisor.send_signal(signal.SIGCONT)
+    assert answers.result() == [80, 0]
+    if way == "stream-ordered":  # its size is known, so it is not tried while it cannot fit
+        assert Path("refusals").read_text() == "."
+
+
+def test_a_task_that_ends_during_the_first_refusal_leaves_its_memory_to_the_trainer(hold, grow):
+    task = hold(70)
+    with ThreadPoolExecutor() as pool:
+        answers = pool.submit(grow, "stream-ordered", 20, STAND_IN_REFUSAL_MS="600")
+        eventually(Path("refusals").exists)
+        os.kill(task.pid, signal.SIGKILL)
+    assert answers.result() == [80, 0]
 
 
 def test_a_trainer_that_is_too_large_gets_the_drivers_error(hold, grow):

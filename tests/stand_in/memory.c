@@ -17,10 +17,22 @@ static uint64_t used_bytes(void) {
     return sum;
 }
 
+/* A real pool first takes what it can get, and gives that back. So STAND_IN_REFUSAL_MS makes a refusal slow, and the
+ * file `refusals` then gets a byte as each begins. */
+static int refuse(void) {
+    const char *length_ms = getenv("STAND_IN_REFUSAL_MS");
+    if (!length_ms) return OUT_OF_MEMORY;
+    FILE *refusals = fopen("refusals", "a");
+    fputc('.', refusals);
+    fclose(refusals);
+    usleep(atoi(length_ms) * 1000);
+    return OUT_OF_MEMORY;
+}
+
 static int take(int64_t bytes) {
     static int file = -1;
     if (!getenv("STAND_IN_MEMORY")) return 0;
-    if (bytes > 0 && used_bytes() + bytes > TOTAL_BYTES) return OUT_OF_MEMORY;
+    if (bytes > 0 && used_bytes() + bytes > TOTAL_BYTES) return refuse();
     if (file < 0) {
         char path[4096];
         snprintf(path, sizeof path, "%s/%d", getenv("STAND_IN_MEMORY"), getpid());
