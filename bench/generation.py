@@ -160,6 +160,7 @@ def main() -> None:
         _in_a_process(save_model, directory / "model")
         save_prompts(directory / "prompts.jsonl", options.requests)
         rows = on_the_free_device(directory)
+        common.say(json.dumps(rows))
         lent = beside_a_trainer(directory, options.pairs) if options.beside_a_trainer else None
     if options.json:
         common.print_json({"requests": options.requests, "rows": rows, "beside_a_trainer": lent})

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ WIDTH = 64  # of the activations between stages
 class Ranks(Pipeline):
     """Takes orders as the demo's pipeline does. A device of None is a CPU with no core of its own.
 
-    `variables` has further environment variables for each rank.
+    `variables` has further environment variables for each rank, and `mps_variables` makes all of them MPS clients.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Ranks(Pipeline):
         program: Path = FOLDER / "rank.py",
         backend: str = "gloo",
         variables: Sequence[dict[str, str]] = (),
+        mps_variables: dict[str, str] | None = None,
     ) -> None:
         contextlib.ExitStack.__init__(self)
         rendezvous_file = f"{self.enter_context(tempfile.TemporaryDirectory(prefix='freeride-'))}/rendezvous"
@@ -35,9 +37,10 @@ class Ranks(Pipeline):
         for environment, further in zip(environments, variables, strict=False):
             environment |= further
         search_path = os.pathsep.join(filter(None, [str(FOLDER.parent), os.environ.get("PYTHONPATH")]))
-        shared = {"OMP_NUM_THREADS": "1", "PYTHONPATH": search_path}
+        shared = {"OMP_NUM_THREADS": "1", "PYTHONPATH": search_path} | (mps_variables or {})
         arguments = [program, rendezvous_file, backend, json.dumps(environments)]
-        self.ranks = [self.enter_context(Child(arguments, shared, talks=True))]  # it forks them, and speaks for all
+        parent = Child(arguments, shared, talks=True, end_signal=signal.SIGTERM)  # it forks them, and speaks for all
+        self.ranks = [self.enter_context(parent)]
 
     def replies(self) -> list[Any]:
         return super().replies()[0]

@@ -12,11 +12,15 @@ import multiprocessing.connection
 import os
 import signal
 import sys
+import threading
+import time
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed
 
+from freeride.system.mps import PIPE_VARIABLE, Daemon
 from link_cases import network
 
 PR_SET_PDEATHSIG = 1
@@ -31,29 +35,40 @@ def serve(make_rank: Callable[[], Any]) -> None:
         for framework in ("deepspeed", "megatron.core"):
             importlib.import_module(framework)
     gc.freeze()  # or each collection would copy the pages that the ranks share
-    connections = []
+    connections, pids = [], []
     for environment in environments:
         ours, theirs = multiprocessing.Pipe()
-        if os.fork() == 0:
+        if (pid := os.fork()) == 0:
             replies.close()
             _be_rank(make_rank, environment, theirs)
         theirs.close()
         connections.append(ours)
-    for line in sys.stdin:
-        for connection in connections:
-            connection.send(json.loads(line))
-        print(json.dumps(_gather(connections)), file=replies)
-    os._exit(0)
+        pids.append(pid)
+    signal.signal(signal.SIGTERM, lambda *_: _end(pids, 0))
+    try:
+        for line in sys.stdin:
+            for connection in connections:
+                connection.send(json.loads(line))
+            print(json.dumps(_gather(connections)), file=replies)
+    except (EOFError, ConnectionError):
+        _end(pids, 1)  # the rank that failed has said why
+    _end(pids, 0)
+
+
+def _end(pids: list[int], status: int) -> NoReturn:
+    """The ranks die with this process. An MPS client whose kernels still spin could then hang the server."""
+    if directory := os.environ.get(PIPE_VARIABLE):
+        for pid in pids:
+            while not Daemon(directory).end_client(pid):
+                time.sleep(1)
+    os._exit(status)
 
 
 def _gather(connections: list[Any]) -> list[Any]:
     replies = {}
     while waiting := [connection for connection in connections if connection not in replies]:
         for connection in multiprocessing.connection.wait(waiting):
-            try:
-                replies[connection] = connection.recv()
-            except (EOFError, ConnectionError):
-                os._exit(1)  # that rank has said why, and the others end with this process
+            replies[connection] = connection.recv()
     return [replies[connection] for connection in connections]
 
 
@@ -74,6 +89,11 @@ def _be_rank(make_rank: Callable[[], Any], environment: dict[str, str], connecti
     if sys.argv[2] == "gloo":
         _share_equal_groups()
     rank = make_rank()
-    while True:
-        os.environ["FREERIDE_DIR"], method, arguments = connection.recv()
-        connection.send(getattr(rank, method)(**arguments))
+    try:
+        while True:
+            os.environ["FREERIDE_DIR"], method, arguments = connection.recv()
+            connection.send(getattr(rank, method)(**arguments))
+    except Exception:
+        traceback.print_exc()
+        connection.close()
+        threading.Event().wait()  # for the parent, which ends all ranks safely

@@ -1,12 +1,15 @@
 """Adapting and harvesting at once: one real stage, with PageRank in its remaining bubbles."""
 
+import contextlib
 import dataclasses
+import os
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
-from harness import common, workloads
+from harness import common, mps, workloads
 from harness.comparison import Comparison
 
 from freeride.agents.temporary import running_agent
@@ -21,17 +24,19 @@ from link_cases.ranks import WIDTH, Ranks
 from link_cases.timing import ALLOWED_TO_ADAPT, HEALTHY, LAST_SLOW, MICRO_BATCHES, OP_MS, STAGES, WARM_UP
 
 STOCK_ITERATIONS = 3
-BLOCK_ITERATIONS = 5
-LEARNING_ITERATIONS = 10
 MOST_STARTING_BLOCKS = 60
 FREE_TIMING_S = 0.2
-NCCL_MESSAGE_BYTES, NCCL_LIMIT_MBPS, NCCL_OP_MS = 32 * 2**20, 1000, 200.0
+NCCL_LIMIT_MBPS = 2000
+NCCL_ORDER_TIMEOUT_S = 75
 
 
 class _Setting(NamedTuple):
     plan: Plan
     op_ms: float = OP_MS
     delays_ms: list[int] = LAST_SLOW  # injected
+    micro_batches: int = MICRO_BATCHES
+    block_iterations: int = 5
+    mps_variables: dict[str, str] | None = None
 
 
 class _AdaptedPipeline:
@@ -59,10 +64,10 @@ def _plan(device: str, stage: int) -> Plan:
 
 def _stock_and_adapted(ranks: Ranks, setting: _Setting) -> dict[str, Any]:
     """Leaves the ranks adapted. The stock run's later iterations have no delay, which changes no weight."""
-    plan, op_ms, slow = setting
+    slow, real = setting.delays_ms, dataclasses.asdict(setting.plan)
     means_ms, digests = {}, []
     for adapt in (False, True):
-        ranks.order("build", kind="1f1b", micro_batches=MICRO_BATCHES, op_ms=op_ms, real=dataclasses.asdict(plan))
+        ranks.order("build", kind="1f1b", micro_batches=setting.micro_batches, op_ms=setting.op_ms, real=real)
         if adapt:
             ranks.order("adapt_without_lending")
         settling = [slow if adapt else HEALTHY] * ALLOWED_TO_ADAPT
@@ -88,20 +93,29 @@ def run(device: str, stage: int, directory: Path, pairs: int) -> dict[str, Any]:
 def run_over_nccl(gpu: str, stage: int, directory: Path, pairs: int, network: Network) -> dict[str, Any]:
     """All ranks share the GPU, so NCCL uses sockets. Ops are long enough for those to count as healthy links.
 
-    The stand-ins' receives spin on the same GPU, so this harvest is less than a job's on GPUs of its own.
+    The ranks and the task are MPS clients. In a context of its own, the task would hold up the stand-ins' transfers,
+    which in a real job run on other GPUs.
     """
     plan = Plan.one_gpu_rig(gpu, stage, STAGES)
-    plan = dataclasses.replace(plan, link_width=NCCL_MESSAGE_BYTES // (4 * plan.rows * plan.sequence))
+    plan = dataclasses.replace(plan, link_width=plan.width, rows=8, depth=6)  # an activation has 32 MiB
     network.limit(NCCL_LIMIT_MBPS, NCCL_LIMIT_MBPS)
-    with Ranks([gpu] * STAGES, backend="nccl", variables=network.variables(STAGES)) as ranks:
-        report = _harvest(ranks, _Setting(plan, NCCL_OP_MS, HEALTHY), directory, pairs)
+    with (
+        mps.daemon(gpu) as clients,
+        Ranks([gpu] * STAGES, backend="nccl", variables=network.variables(STAGES), mps_variables=clients) as ranks,
+    ):
+        ranks.order_timeout_s = NCCL_ORDER_TIMEOUT_S
+        setting = _Setting(plan, 60.0, HEALTHY, micro_batches=8, block_iterations=3, mps_variables=clients)
+        report = _harvest(ranks, setting, directory, pairs)
     return report | {"delegated": [link["delegated"] for link in report["status"]["links"]]}
 
 
 def _harvest(ranks: Ranks, setting: _Setting, directory: Path, pairs: int) -> dict[str, Any]:
     plan = setting.plan
     ((stage, device),) = plan.real_stages.items()
-    with running_agent([device]):
+    clients = setting.mps_variables or {}
+    with contextlib.ExitStack() as stack:
+        with mock.patch.dict(os.environ, clients):
+            stack.enter_context(running_agent([device], *(["--sharing=mps"] if clients else [])))
         np.save(graph := directory / "graph.npy", rmat_edges(GRAPH_SCALE["cuda" if plan.gpus else "cpu"]))
         workload = workloads.Workload(
             ["pagerank", str(graph), "--out", f"{directory}/unused.csv", "--iterations", ENDLESS]
@@ -113,13 +127,15 @@ def _harvest(ranks: Ranks, setting: _Setting, directory: Path, pairs: int) -> di
             common.say(f"stage {stage} on {device}: adapting is {report['speed_up']:.2f} times as fast")
             pipeline = _AdaptedPipeline(ranks, setting.delays_ms)
             for _ in range(MOST_STARTING_BLOCKS):
-                pipeline.train(LEARNING_ITERATIONS, hooked=True)
+                pipeline.train(2 * setting.block_iterations, hooked=True)
                 if task.steps() >= WARM_STEPS:
                     break
             else:
                 raise FreeRideError(f"the side task did not start: {task.status()}")
             report["status"] = Client().status()["devices"][0]
-            comparison, idles_s = Comparison(pipeline, [task], BLOCK_ITERATIONS), []
+            if clients:
+                mps.require_clients(clients, [task.status()["pid"]])
+            comparison, idles_s = Comparison(pipeline, [task], setting.block_iterations), []
             for _ in range(pairs):
                 comparison.run_pair()
                 free.time_steps(FREE_TIMING_S)

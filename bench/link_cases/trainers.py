@@ -39,6 +39,8 @@ class SleepingStage(nn.Module):
         return state
 
     def _sleep(self, _gradient: torch.Tensor | None = None) -> None:
+        if self.weight.is_cuda:  # or the host would sleep while the GPU still waits for the input
+            torch.cuda.current_stream().synchronize()
         time.sleep(self.op_ms / 1000)
 
 

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from bench.harness import mps
 from bench.link_cases.ranks import Ranks
 from freeride.bus import trainer_status
 from freeride.system import devices
@@ -28,7 +29,9 @@ def ranks():
 
 @pytest.fixture(scope="module")
 def gpu_ranks():
-    with Ranks([devices.visible_gpus()[0]] * 4, PROGRAMS / "link_rank.py", "nccl") as started:
+    """They are MPS clients, so that one's spinning receive does not keep the others off the GPU."""
+    gpu = devices.visible_gpus()[0]
+    with mps.daemon(gpu) as clients, Ranks([gpu] * 4, PROGRAMS / "link_rank.py", "nccl", (), clients) as started:
         yield started
 
 
@@ -305,12 +308,9 @@ def test_ranks_that_disagree_about_adapting_all_train_unadapted(ranks):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["1f1b", "zero-bubble", "deepspeed", "megatron"])
 def test_only_the_slow_link_moves_from_nccl_to_the_host_and_back_and_no_bit_changes(gpu_ranks, kind):
-    """Ranks take turns on the GPU, so ops are long enough for that not to pass for a slow link.
-
-    Messages of 16 MiB do not fit NCCL's buffers, so that a send truly waits for its receive.
-    """
-    slow = [0, 0, 500]
-    training = Training(gpu_ranks, kind=kind, op_ms=[200] * 4, shape=[8192, 8, 64])
+    """Messages of 16 MiB do not fit NCCL's buffers, so that a send truly waits for its receive."""
+    slow = [0, 0, 200]
+    training = Training(gpu_ranks, kind=kind, op_ms=[30] * 4, shape=[8192, 8, 64])
     gpu_ranks.order("attach")
     assert ranks_with_own_sends(training, slow) == only_healthy_links()
     training.do("evaluate")
