@@ -32,8 +32,10 @@ NEWER_CALLS = {
         "cuMemPrefetchBatch",
         "cuMemDiscard",
     ),
-    13010: ("cuMulticastBindMem_v2", "cuMulticastBindAddr_v2"),
+    13010: ("cuMulticastBindMem_v2", "cuMulticastBindAddr_v2", "cuStreamBeginCaptureToCig", "cuStreamEndCaptureToCig"),
     13020: ("cuMemcpyWithAttributes", "cuMemcpy3DWithAttributes"),
+    13030: ("cuLogicalEndpointBind", "cuStreamBeginRecaptureToGraph"),
+    13040: ("cuGraphAddNode_v3", "cuGraphNodeSetParams_v2", "cuMemGetLocationInfo"),
     13050: ("cuFabricCpy",),
 }
 

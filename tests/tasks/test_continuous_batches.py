@@ -19,6 +19,7 @@ SHAPE = {"num_hidden_layers": 2, "num_key_value_heads": 1, "pad_token_id": 1, "b
 OWN_SHAPES = {
     "gemma": {"head_dim": 16},
     "gemma3_text": {"head_dim": 16, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"attention_multiplier": 0.05},  # at its default of 1, half precision alone moves a score by 1
     "mistral": {"sliding_window": 4},
 }
 
@@ -181,7 +182,7 @@ def test_cuda_graphs_give_the_best_token_within_rounding_and_the_same_in_every_r
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
     generator = generators.Generator("model", "cuda")
     generator.set_up(16, None, None)
-    sequences = mixed_sequences(200, longest_prompt=601, longest_answer=41)
+    sequences = mixed_sequences(300, longest_prompt=601, longest_answer=41)
     for sequence in sequences[::5]:
         sequence.stops = ("cat",)
     complete(generator, sequences)

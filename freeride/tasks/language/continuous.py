@@ -119,6 +119,8 @@ class ContinuousBatches:
         return _Shape(rows, pages, sampling.Needs.of([sequence.sampling for sequence in sequences]))
 
     def _build(self, shape: _Shape) -> None:
+        if self._manager is None and self.has_flash_attention:
+            gc.collect()  # torch aborts if it frees an abandoned manager's memory pool while it fills another
         self.release()
         if self.has_flash_attention:
             from freeride.tasks.language import flash_attention  # PyTorch brings Triton only where it has CUDA
