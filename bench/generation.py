@@ -33,7 +33,7 @@ SHAPE_NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_lay
 SHAPE = dict(zip(SHAPE_NAMES, (128256, 2048, 8192, 16, 32) if GPUS else (2000, 128, 512, 2, 4), strict=True))
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = (2000, (16, 400), 256) if GPUS else (64, (4, 60), 128)
 TOKENS_PER_END_TOKEN = 100
-REQUESTS_BESIDE_A_TRAINER = 200_000
+REQUESTS_BESIDE_A_TRAINER = 40_000
 CONTENDERS = {
     "continuous": "`generate --continuous`",
     "static": "`generate --no-continuous`",
@@ -139,12 +139,13 @@ def on_the_free_device(directory: Path) -> list[dict[str, Any]]:
 
 
 def beside_a_trainer(directory: Path, pairs: int) -> dict[str, Any]:
-    """The rig counts steps. A step is one forward pass, and those with prompts in them are longer than the mean."""
+    """A step is one forward pass, and those with prompts in them are longer. Every run makes the same passes."""
     save_prompts(directory / "many.jsonl", REQUESTS_BESIDE_A_TRAINER)
     workload = workloads.Workload(["generate", *_arguments(directory, "many.jsonl"), "--continuous"])
     cores = [f"cpu:{core}" for core in sorted(os.sched_getaffinity(0))]
     device, plan = (GPUS[0], Plan.one_gpu_rig(GPUS[0], 1)) if GPUS else (cores[-1], Plan.on_cores(cores[-2:]))
-    bench = Bench(Experiment({"stage 1": plan}, {"generate": ["stage 1"]}, pairs, iterations=6), device, directory)
+    experiment = Experiment({"stage 1": plan}, {"generate": ["stage 1"]}, pairs, iterations=6, steps_differ=True)
+    bench = Bench(experiment, device, directory)
     with mock.patch.object(workloads, "prepare", return_value=workload):
         bench.run()
     return bench.rows[0] | bench.free["generate"]

@@ -16,6 +16,11 @@ class Comparison(comparison.Comparison):
         self.steps_by_pair: list[int] = []
         self.control_iterations = 0  # among those with hooks, where the slowdown budget lends nothing
 
+    @property
+    def steps(self) -> range:
+        """Those that the side work took in the pairs."""
+        return range(self._steps_before, self._steps_before + self.side_steps)
+
     def run_pair(self) -> None:
         steps_before = self.side_steps
         super().run_pair()

@@ -14,6 +14,7 @@ from freeride.agents.temporary import private_directory, running_agent
 from freeride.bus.page import Bubble, Page, Preemption
 from freeride.demo.plan import Plan
 from freeride.demo.side_work import OWNER, WARM_STEPS, SideWork, Submitted, Uncontrolled
+from freeride.errors import FreeRideError
 from freeride.hooks.waits import WORTH_LENDING_NS
 from freeride.system import devices
 from freeride.system.paths import Paths
@@ -42,6 +43,7 @@ class Experiment:
     iterations: int
     controls: tuple[str, ...] = ("freeride",)
     baseline_pairs: int = 3
+    steps_differ: bool = False  # a task's very steps are then timed on the free device, so it gets one row only
 
 
 class Preemptions:
@@ -90,6 +92,7 @@ class Bench:
         self._on_gpu = devices.core_of(device) is None
         self._directory = directory
         self._workloads: dict[str, workloads.Workload] = {}
+        self._programs: dict[str, Uncontrolled] = {}
         self.trainers: dict[str, dict[str, float]] = {}
         self.free: dict[str, dict[str, Any]] = {}
         self.rows: list[dict[str, Any]] = []
@@ -103,14 +106,14 @@ class Bench:
             with ThreadPoolExecutor() as pool:
                 prepared = pool.map(lambda name: workloads.prepare(name, self._directory, on_gpu=self._on_gpu), names)
                 self._workloads = dict(zip(names, prepared, strict=True))
-            programs = self._start_uncontrolled(stack, {})
+            programs = self._programs = self._start_uncontrolled(stack, {})
             managed = self._start_managed(stack)
             _warm_up(self._device, programs, managed, pipelines)
             for rig, pipeline in pipelines.items():
                 self.trainers[rig] = {f"{name}_ms": s * 1000 for name, s in pipeline.time_parts(10).items()}
                 common.say(f"{rig} alone: {self.trainers[rig]}")
-            for name, program in programs.items():
-                self.free[name] = time_on_free_device(self._device, name, program)
+            if not self._options.steps_differ:
+                self.free = {name: time_on_free_device(self._device, name, each) for name, each in programs.items()}
             for (name, control), (directory, task) in managed.items():
                 os.environ["FREERIDE_DIR"] = str(directory)
                 self._measure(pipelines, name, control, task)
@@ -158,21 +161,25 @@ class Bench:
     def _measure(self, pipelines: dict[str, TimedPipeline], name: str, control: str, work: SideWork) -> None:
         for rig in self._options.rigs_of_task[name]:
             idle_s = self.trainers[rig]["idle_ms"] / 1000
-            free_step_s = self.free[name]["step_ms"] / 1000
             measure = self._under_freeride if control == "freeride" else self._under_a_baseline
-            row = {"task": name, "rig": rig, "control": control, **measure(pipelines[rig], work, idle_s, free_step_s)}
+            row = {"task": name, "rig": rig, "control": control, **measure(pipelines[rig], name, work, idle_s)}
             self.rows.append(row)
             common.say(json.dumps(row))
 
-    def _under_a_baseline(self, pipeline: TimedPipeline, work: SideWork, idle_s: float, free_step_s: float) -> Row:
+    def _free_step_s(self, name: str, steps: range) -> float:
+        if self._options.steps_differ:
+            self.free[name] = _time_these_steps(self._device, self._programs[name], steps)
+        return self.free[name]["step_ms"] / 1000
+
+    def _under_a_baseline(self, pipeline: TimedPipeline, name: str, work: SideWork, idle_s: float) -> Row:
         if work.needs_hooks:
             pipeline.train(BASELINE_ITERATIONS, hooked=True)
         comparison = Comparison(pipeline, [work], BASELINE_ITERATIONS)
         for _ in range(self._options.baseline_pairs):
             comparison.run_pair()
-        return comparison.result(idle_s, free_step_s)
+        return comparison.result(idle_s, self._free_step_s(name, comparison.steps))
 
-    def _under_freeride(self, pipeline: TimedPipeline, work: SideWork, idle_s: float, free_step_s: float) -> Row:
+    def _under_freeride(self, pipeline: TimedPipeline, name: str, work: SideWork, idle_s: float) -> Row:
         pipeline.train(LEARNING_ITERATIONS, hooked=True)
         preemptions = Preemptions(self._device) if self._on_gpu else None
         comparison = Comparison(pipeline, [work], self._options.iterations)
@@ -180,7 +187,7 @@ class Bench:
             comparison.run_pair()
             if preemptions:
                 preemptions.collect()
-        row: Row = comparison.result(idle_s, free_step_s)
+        row: Row = comparison.result(idle_s, self._free_step_s(name, comparison.steps))
         row["steps_by_pair"] = comparison.steps_by_pair
         row["control_iterations"] = comparison.control_iterations
         if preemptions:
@@ -198,6 +205,16 @@ def time_on_free_device(device: str, name: str, program: Uncontrolled) -> dict[s
     found = {"step_ms": program.step_s * 1000, "gpu_busy_share": busy_share}
     common.say(f"{name} on the free device: {found}")
     return found
+
+
+def _time_these_steps(device: str, program: Uncontrolled, steps: range) -> dict[str, Any]:
+    if program.steps() > steps.start or not steps:
+        raise FreeRideError(f"steps {steps.start} to {steps.stop} cannot be timed from step {program.steps()} on")
+    program.resume()
+    (first, start_s), (last, end_s) = program.reach(steps.start), program.reach(steps.stop)
+    busy_share = devices.gpu_busy_share(device) if devices.core_of(device) is None else None
+    program.hold()
+    return {"step_ms": (end_s - start_s) / (last - first) * 1000, "gpu_busy_share": busy_share}
 
 
 def _warm_up(

@@ -171,15 +171,15 @@ class Uncontrolled(Child):
         return 0.0
 
     def warm_up(self) -> None:
-        self._reach(WARM_STEPS)
+        self.reach(WARM_STEPS)
         self.hold()
 
     def time_steps(self, seconds: float) -> None:
         """Adds to `step_s`. Nothing else may be using the device."""
         self.resume()
-        first, start_s = self._reach(self.steps() + 2)
+        first, start_s = self.reach(self.steps() + 2)
         time.sleep(seconds)
-        last, end_s = self._reach(self.steps() + 1)
+        last, end_s = self.reach(self.steps() + 1)
         self.hold()
         self._timed_steps += last - first
         self._timed_s += end_s - start_s
@@ -188,7 +188,7 @@ class Uncontrolled(Child):
     def step_s(self) -> float:
         return self._timed_s / self._timed_steps
 
-    def _reach(self, count: int) -> tuple[int, float]:
+    def reach(self, count: int) -> tuple[int, float]:
         deadline_s = time.monotonic() + START_TIMEOUT_S
         while (steps := self.steps()) < count:
             if time.monotonic() > deadline_s:
