@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCE_DIR = Path(__file__).resolve().parent
@@ -30,9 +31,14 @@ def build(root: Path) -> None:
     out_dir = root / PACKAGE_SUBDIR
     out_dir.mkdir(parents=True, exist_ok=True)
     flags = [*WARNINGS, *shlex.split(os.environ.get("CFLAGS", "")), *REQUIRED, f"-I{SOURCE_DIR}"]
-    for name, (patterns, link_flags) in TARGETS.items():
+
+    def compile_target(name: str) -> None:
+        patterns, link_flags = TARGETS[name]
         sources = [str(path) for pattern in patterns for path in sorted(SOURCE_DIR.glob(pattern))]
         subprocess.run([*compiler, *flags, *sources, *link_flags, "-o", str(out_dir / name)], check=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compile_target, TARGETS))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ from freeride.client import Client
 from freeride.system import devices
 from freeride.system.paths import Paths, make_private
 from tests.helpers import CORE, ROOT, STAND_IN_GPU
+
+gc.set_threshold(50_000)  # at the usual 700, collections take a quarter of the time to import torch and transformers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")

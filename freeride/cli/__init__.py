@@ -1,5 +1,6 @@
 """The `freeride` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -59,6 +60,7 @@ _UsageError: Any = typer.BadParameter.__base__
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.freeze()  # collecting the imports at exit would take an eighth of a command's time
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         sys.exit(app(arguments, prog_name="freeride", standalone_mode=False))

@@ -153,8 +153,10 @@ def main(make_rank: Callable[[Plan, int], Rank] = _deepspeed_rank, plan_type: ty
     plan, stage = plan_type(**json.loads(plan_json)), int(stage_text)
     if (core := core_of(plan.devices[stage] or "")) is not None:
         os.sched_setaffinity(0, {core})
+    gc.disable()  # collections would slow the frameworks' imports by a quarter
     engine.join(plan, stage, rendezvous_file)
     rank = make_rank(plan, stage)
+    gc.enable()
     for line in sys.stdin:
         directory, method, arguments = json.loads(line)
         os.environ["FREERIDE_DIR"] = directory

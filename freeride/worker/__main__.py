@@ -1,6 +1,7 @@
 """The process of an iterative task, as the agent or `run --resume` starts it: TARGET [ARGUMENT...]."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -36,6 +37,7 @@ def _shard() -> Shard | None:
 
 
 def main() -> None:
+    gc.freeze()  # so that no collection spends a bubble on FreeRide's imports
     try:
         checkpoint_dir = Path(os.environ[variables.CHECKPOINT_DIR])
         run_task(sys.argv[1], sys.argv[2:], os.environ[variables.BACKEND], _pacer(), checkpoint_dir, _shard())

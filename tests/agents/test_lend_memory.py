@@ -15,7 +15,7 @@ from tests.helpers import PROGRAMS, Obeying, cli, eventually, is_gone, task_stat
 
 pytestmark = pytest.mark.lane("untimed")
 # The guard kills a task whose swap takes over 5 s, and a loan must last four times as long as a swap.
-needs_a_quick_swap = pytest.mark.lane("alone")
+needs_a_quick_swap = pytest.mark.lane("sleepy")
 TASK = [sys.executable, str(PROGRAMS / "swapped_task.py")]
 LAUNCH = ["-m", "freeride", "launch", "--", sys.executable]
 OPTIONS = ["--lend-memory", "--lend-silent=100ms", "--max-slowdown=off"]
@@ -73,7 +73,7 @@ FAULTS = {
     "evict": lambda agent, task: cli("pause", "--evict"),
     "cancel": lambda agent, task: cli("cancel", task["id"]),
 }
-USUAL_FAULTS = ("kill-agent", "evict", "cancel")
+USUAL_FAULTS = ("kill-agent",)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ OLD_DEEPSPEED = Path(sys.prefix, "old-deepspeed")
 
 
 @pytest.mark.slow
+@pytest.mark.lane("sleepy")
 @pytest.mark.parametrize(
     ("stage", "micro_batches", "expected_units", "is_old"),
     [

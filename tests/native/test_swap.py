@@ -20,7 +20,7 @@ from freeride.system.paths import make_private
 from tests.helpers import PROGRAMS, eventually, is_gone, is_stopped
 
 pytestmark = pytest.mark.lane("untimed")
-needs_a_quick_swap = pytest.mark.lane("alone")  # after 5 s, the guard kills the task instead
+needs_a_quick_swap = pytest.mark.lane("sleepy")  # after 5 s, the guard kills the task instead
 M, G = 2**20, 2**30
 
 

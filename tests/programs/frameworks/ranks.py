@@ -5,6 +5,7 @@ DEVICES, and the others have none that an agent serves.
 """
 
 import faulthandler
+import gc
 import hashlib
 import importlib
 import json
@@ -116,6 +117,7 @@ def main():
     if not ON_GPU:  # an import may start CUDA, which no fork survives
         for name in sys.argv[1:]:
             importlib.import_module(f"{name.split(':')[0]}_cases")
+    gc.freeze()  # or each collection would copy the pages that the ranks share
     pids = []
     for rank in range(4):
         if (pid := os.fork()) == 0:
