@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.cli import in_process
 from tests.helpers import CORE, cli, trainer, write
 
 pytestmark = pytest.mark.lane("sleepy")
@@ -89,7 +90,7 @@ def test_submit_follow_wait_and_status(agent):
 )
 @pytest.mark.lane("untimed")
 def test_help_has_an_example(command):
-    result = cli(*command.split(), "--help")
+    result = in_process.freeride(*command.split(), "--help")
     assert result.returncode == 0
     assert "Example" in result.stdout
 

@@ -14,10 +14,11 @@ import pytest
 from freeride.system.processes import Child
 from tests.helpers import ROOT, eventually, is_gone, write
 
-WITH_THE_FEWEST_PAIRS = """
-import runpy, sys
+WITH_A_SMALL_MODEL_AND_THE_FEWEST_PAIRS = """
+import dataclasses, runpy, sys
 from freeride.demo import show
 show.COMPARE_S["cpu"] = 1
+show._plan = lambda backend, usual=show._plan: dataclasses.replace(usual(backend), depth=1)
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
@@ -25,7 +26,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "python_arguments",
-    [["-c", WITH_THE_FEWEST_PAIRS], pytest.param([], marks=pytest.mark.exhaustive)],
+    [["-c", WITH_A_SMALL_MODEL_AND_THE_FEWEST_PAIRS], pytest.param([], marks=pytest.mark.exhaustive)],
     ids=["short", "whole"],
 )
 def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path, python_arguments):

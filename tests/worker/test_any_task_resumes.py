@@ -127,7 +127,7 @@ def indented(lines):
     return [f"    {line}" for line in lines]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (1, 2))])
 @pytest.mark.slow
 def test_a_task_that_is_stopped_anywhere_gives_the_files_of_an_undisturbed_run(seed):
     choices, stops = random.Random(seed), 0
