@@ -48,15 +48,12 @@ def _order(child: Child, *words: object) -> Any:
 
 
 def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) -> dict[str, Any]:
-    """Every other jump is one allocation, and the rest come in pieces of 1 GiB.
-
-    Each is repeated with no task, which shows whether the driver has long delays of its own.
-    """
+    """Every other jump is one allocation, and the rest come in pieces of 1 GiB."""
     _order(trainer, "step")
     for in_pieces in (0, 1):  # the first jump of each kind compiles
         _order(trainer, "jump", in_pieces)
     alone = [_order(trainer, "jump", in_pieces) for in_pieces in (0, 1)]
-    waits_s, waits_alone_s, is_identical = [], [], True
+    waits_s, is_identical = [], True
     for number in range(count):
         in_pieces = number % 2
         page.fields.memory_wanted_until_ns = 0
@@ -76,14 +73,13 @@ def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) ->
                 raise FreeRideError(f"a task did not start: {[task.output() for task in tasks]}")
             beside = _order(trainer, "jump", in_pieces)
         waits_s.append(beside["seconds"] - alone[in_pieces]["seconds"])
-        waits_alone_s.append(_order(trainer, "jump", in_pieces)["seconds"] - alone[in_pieces]["seconds"])
         is_identical &= beside["loss"] == alone[in_pieces]["loss"]
+        common.say(f"jump {number + 1} of {count} waited {waits_s[-1]:.3f} s")
     return {
         "jumps": count,
         "median_wait_s": statistics.median(waits_s),
         "longest_wait_s": max(waits_s),
         "waits_s": [round(wait_s, 3) for wait_s in waits_s],
-        "waits_alone_s": [round(wait_s, 3) for wait_s in waits_alone_s],
         "losses_identical": is_identical,
         "left_free_gib": alone[0]["left_free_bytes"] / G,
         "too_large_gets_its_error": _order(trainer, "too-large"),
