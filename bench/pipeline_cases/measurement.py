@@ -136,7 +136,7 @@ class Measurement:
     def _compare_results(self, arm: Arm) -> dict[str, Any]:
         task = self._rig.task_of(self._case, arm.program)
         self._pipeline.order("lend_to", directory=task.directory)
-        self._pipeline.order("count_batches_afresh")
+        self._pipeline.order("start_afresh")
         losses_identical = None
         if arm.control == "freeride":
             alone = self._pipeline.losses_with_every_rank_real(hooked=False)
@@ -174,6 +174,7 @@ def _summarise(alone: list[Block], beside: list[Block], free: FreeFigures, itera
         "harvest": work_s / idle_s,
         "net_gain": work_s / alone_s - slowdown,
         "compute_slowdown": statistics.fmean(rises("compute_s")),
+        "compute_alone_s": [block["compute_s"] for block in alone],  # with steady times, a rise spoils the row
         "bubble_share": idle_s / alone_s,
         "iteration_ms": alone_s / timed_iterations * 1000,
         "timed_iterations": timed_iterations,

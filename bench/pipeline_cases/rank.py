@@ -95,8 +95,10 @@ class BenchRank(rank.Rank):
         """What the real stage's model takes with no padding."""
         self._own_seconds = seconds
 
-    def count_batches_afresh(self) -> None:
-        """For a run in which every rank is hooked. Its numbers must meet no others."""
+    def start_afresh(self) -> None:
+        """For a run in which every rank is hooked. Its batch numbers and forecasts must meet no others."""
+        if self._lender:
+            self._lender._sites = Sites()
         self._batch_counts[True] += 10
         watcher._batch.number = self._batch_counts[True] - 10
 

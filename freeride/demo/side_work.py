@@ -1,16 +1,17 @@
 """Side work whose finished steps can be counted: under the agent, or in a process that nothing controls."""
 
+import contextlib
 import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import psutil
 
-from freeride.bus.native import HOST_PARKED, MARK_KIND_BITS, LaneFields, SlotFields
+from freeride.bus.native import HOST_PARKED, MARK_KIND_BITS, SLICES_IGNORED, LaneFields, SlotFields
 from freeride.bus.page import Page
 from freeride.client import Client
 from freeride.errors import FreeRideError
@@ -79,25 +80,43 @@ def _wait_until_its_host_stops(slot: SlotFields, process: psutil.Process) -> Non
         time.sleep(0.002)
 
 
+@contextlib.contextmanager
+def _with_the_drivers_slice(page: Page) -> Iterator[None]:
+    """With the shortest time slice, a kernel that is let through may never end, and it slows the trainer meanwhile."""
+    verdict, page.fields.time_slices = page.fields.time_slices, SLICES_IGNORED
+    try:
+        page.ring(OWNER)
+        deadline_s = time.monotonic() + EMPTYING_TIMEOUT_S
+        while page.slot(OWNER).slice_us:
+            if time.monotonic() > deadline_s:
+                raise FreeRideError("the side task's supervisor does not answer")
+            time.sleep(0.001)
+        time.sleep(QUIET_S)  # the GPU takes a moment to follow
+        yield
+    finally:
+        page.fields.time_slices = verdict
+
+
 def _let_the_queue_run_empty(page: Page, process: psutil.Process) -> float:
     """Opens the gate until the task's marks stand still. Returns for how many seconds they moved."""
     slot, closed_word = page.slot(OWNER), page.fields.word
-    start_s = moved_s = time.monotonic()
-    marks = _marks(slot)
-    try:
-        while True:
-            now_s = time.monotonic()
-            patience_s = LONGEST_KERNEL_S if has_work_queued(slot) else QUIET_S
-            if now_s >= moved_s + patience_s:
-                return moved_s - start_s
-            slot.lease_left = 0  # which lets any launch start
-            page.fields.word = closed_word | OWNER  # with no doorbell, the task's host stays stopped
-            if (latest_marks := _marks(slot)) != marks:
-                marks, moved_s = latest_marks, now_s
-            if now_s > start_s + EMPTYING_TIMEOUT_S:
-                raise FreeRideError(f"the side task's queue did not run empty; its process is {process.status()}")
-    finally:
-        page.fields.word = closed_word
+    with _with_the_drivers_slice(page):
+        start_s = moved_s = time.monotonic()
+        marks = _marks(slot)
+        try:
+            while True:
+                now_s = time.monotonic()
+                patience_s = LONGEST_KERNEL_S if has_work_queued(slot) else QUIET_S
+                if now_s >= moved_s + patience_s:
+                    return moved_s - start_s
+                slot.lease_left = 0  # which lets any launch start
+                page.fields.word = closed_word | OWNER  # with no doorbell, the task's host stays stopped
+                if (latest_marks := _marks(slot)) != marks:
+                    marks, moved_s = latest_marks, now_s
+                if now_s > start_s + EMPTYING_TIMEOUT_S:
+                    raise FreeRideError(f"the side task's queue did not run empty; its process is {process.status()}")
+        finally:
+            page.fields.word = closed_word
 
 
 class Submitted:

@@ -14,6 +14,7 @@ import pytest
 from bench.harness.supervised import Supervised
 from freeride.bus import native
 from freeride.bus.iterations import MOST_LENT_PPM, is_control
+from freeride.demo import side_work
 from freeride.hooks.iterations import Iterations
 from freeride.system import binaries
 from tests.helpers import PROGRAMS, eventually, is_stopped
@@ -78,6 +79,17 @@ def test_a_task_with_several_streams_has_the_shortest_slice_between_bubbles(page
     for _ in range(12):
         lend(page, 0.01)
         eventually(lambda: slice_us() == SHORTEST_US, 5)
+
+
+def test_a_benchmark_empties_a_queue_with_the_drivers_slice(page, start, monkeypatch):
+    """With the shortest one, a GPU leaves the kernels unfinished, and they slow the trainer when it should be alone."""
+    task = start(200, 50, 2)
+    eventually(lambda: lend(page, 0.01) or (slice_us() == SHORTEST_US and side_work.has_work_queued(task.slot)))
+    eventually(lambda: is_stopped(task.pid))
+    verdict, slices_us, marks = page.fields.time_slices, set(), side_work._marks
+    monkeypatch.setattr(side_work, "_marks", lambda slot: slices_us.add(task.slot.slice_us) or marks(slot))
+    side_work._let_the_queue_run_empty(page, psutil.Process(task.pid))
+    assert (slices_us, page.fields.time_slices) == ({0}, verdict)
 
 
 def test_a_kernel_that_runs_on_gets_the_shortest_slice_while_its_host_is_stopped(page, start):
