@@ -43,6 +43,7 @@ class Block:
     cycles: list[Cycle] = field(default_factory=list)
     short_cycles: list[Cycle] = field(default_factory=list)
     task_steps: list[int] = field(default_factory=list)  # finished in each cycle of either kind
+    work_with_no_wait_s: float = 0.0  # a GPU that has rested may be faster, whatever FreeRide does
     swapped_bytes: int = 0
     attempts: int = 0
     task_results: dict[int, side_task.Step] = field(default_factory=dict)
@@ -120,6 +121,8 @@ class Measurement:
                 block.swapped_bytes = max(block.swapped_bytes, task.status()["swapped_bytes"] or 0)
                 earlier, done = done, len(task.steps())
                 block.task_steps.append(done - earlier)
+            if number == plan.cycles - 1:
+                block.work_with_no_wait_s = trainer.cycle(0, self._steps).work_s
         return block
 
 
@@ -133,11 +136,18 @@ def _trainer_figures(alone: list[Block], beside: list[Block]) -> dict[str, Any]:
     all_alone, all_beside = (
         [cycle for block in blocks for cycle in block.cycles + block.short_cycles] for blocks in (alone, beside)
     )
+    arms = ("alone", alone), ("beside", beside)
     usual_ns = statistics.median(cycle.first_kernel_ns for cycle in all_alone)
     return side_task.with_interval("slowdown", [rise for of_round in rises for rise in of_round]) | {
         "slowdown_by_round": [statistics.fmean(of_round) for of_round in rises],
         "cycles": sum(map(len, rises)),
         "cycle_s": cycle_s,
+        "work_after_a_wait_s": {
+            name: statistics.fmean(cycle.work_s for block in blocks for cycle in block.cycles) for name, blocks in arms
+        },
+        "work_with_no_wait_s": {
+            name: statistics.fmean(block.work_with_no_wait_s for block in blocks) for name, blocks in arms
+        },
         "first_kernel_alone": common.percentiles_us([cycle.first_kernel_ns for cycle in all_alone]),
         "first_kernel_late": common.percentiles_us([cycle.first_kernel_ns - usual_ns for cycle in all_beside]),
         "first_kernel_late_after_long_waits": common.percentiles_us(
