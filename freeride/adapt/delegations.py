@@ -27,6 +27,7 @@ class Delegations:
     def __init__(self) -> None:
         self._current: dict[int, _Delegation] = {}
         self._returned: dict[int, _Delegation] = {}
+        self._were_slow: set[int] = set()  # in the iteration before
         self._observed = 0
         self._worst_ms = 0.0  # on the trainer's own transport, since the job last ran the stock schedule
 
@@ -44,7 +45,10 @@ class Delegations:
         for rank in delegated:
             self._review(rank, slow.get(rank))
         for rank in slow.keys() - delegated:
-            self._current[rank] = _Delegation(slow[rank].latency_ms, self._patience(rank))
+            # A busy host can make a link seem a little slow for an iteration, so that must be seen twice.
+            if rank in self._were_slow or slow[rank].latency_ms >= min(seen.forward_ms):
+                self._current[rank] = _Delegation(slow[rank].latency_ms, self._patience(rank))
+        self._were_slow = set(slow)
 
     def _worth_delegating(self, seen: Observation) -> dict[int, Link]:
         """A link that is only a little slow, beside one that is much slower, is planned for and stays where it is."""

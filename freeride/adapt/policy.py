@@ -46,7 +46,6 @@ class Policy:
         self._planned_for: Observation | None = None
         self._age = 0  # iterations seen since the last change between stock and adapted
         self._best_adapted_ms = math.inf
-        self._was_slow = False  # whether the last stock iteration had a slow link
 
     def observe(self, seen: Observation) -> Plan | None:
         """The plan from now on; None is the stock schedule."""
@@ -69,12 +68,10 @@ class Policy:
         return self.plan
 
     def _consider_adapting(self, seen: Observation) -> None:
-        was_slow, self._was_slow = self._was_slow, bool(seen.slow_links)
         if not seen.slow_links:
             self._last_stock = None
             return
-        # A busy host can make a link seem a little slow for an iteration, so that must be seen twice.
-        if not was_slow and max(link.latency_ms for link in seen.slow_links) < min(seen.forward_ms):
+        if not self._delegations.ranks:
             return
         if self._last_stock and self._last_stock.resembles(seen) and self._age < RECHECK_AFTER:
             return

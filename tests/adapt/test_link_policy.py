@@ -160,6 +160,17 @@ def test_a_link_that_seems_a_little_slow_once_causes_no_switch():
     assert switches(run([(0, 4, 0)] * 4)[0]) == [3]
 
 
+def test_links_that_seem_a_little_slow_in_turns_cause_no_switch():
+    assert switches(run([(0, 4, 0), (4, 0, 0)] * 4)[0]) == []
+
+
+@pytest.mark.parametrize(("first", "iterations", "expected"), [(0, 1, {(2,)}), (4, 1, {(2,)}), (4, 2, {(2,), (1, 2)})])
+def test_beside_a_slow_link_one_that_seems_a_little_slow_is_not_delegated_at_first_sight(first, iterations, expected):
+    narrow, busy_host = (0, 0, 22), (0, 7, 22)
+    plans, _ = run([narrow] * first + [busy_host] * iterations + [narrow] * 4)
+    assert {tuple(plan.delegated) for plan in plans if plan} == expected
+
+
 def test_a_delay_that_moves_gets_a_new_plan():
     plans, times_ms = run([(0, 0, 10)] * 6 + [(80, 0, 0)] * 8, caps=lambda _: (12, 0))
     assert switches(plans) == [2, 8, 11]
