@@ -27,7 +27,8 @@
 
 typedef struct {
     uint64_t at_ns, leased_ns, outside_ns, signature;
-    bool held_lease, ran_freely, gpu_busy, had_shortest_slice, has_outlasted_a_lease;
+    uint32_t busy_pid; /* it alone is followed, since the others' work goes on beside a kernel that never ends */
+    bool held_lease, ran_freely, had_shortest_slice, has_outlasted_a_lease;
 } accounts;
 
 typedef struct {
@@ -66,9 +67,10 @@ static bool book_the_time(enforcer *self, uint64_t now_ns) {
 /* Follows how long the GPU's present work has run outside leases, and notes what the task has from now on. */
 static void account(fr_slot *slot, accounts *books, uint64_t now_ns, bool holds, bool runs_freely) {
     uint64_t spent_ns = now_ns - books->at_ns;
-    progress seen = progress_read(slot);
-    if (!books->gpu_busy || seen.signature != books->signature) {
+    progress seen = progress_of(slot, books->busy_pid);
+    if (!books->busy_pid || seen.signature != books->signature) {
         *books = (accounts){0};
+        seen = progress_of(slot, progress_read(slot).busy_pid);
     } else if (books->held_lease) {
         books->leased_ns += spent_ns;
         /* With the shortest slice a kernel barely advances outside its leases, so what it takes of the next counts. */
@@ -84,7 +86,7 @@ static void account(fr_slot *slot, accounts *books, uint64_t now_ns, bool holds,
     books->held_lease = holds;
     books->ran_freely = runs_freely;
     books->had_shortest_slice = slices_is_shortest(slot);
-    books->gpu_busy = progress_is_busy(seen);
+    books->busy_pid = seen.busy_pid;
 }
 
 /* Tells long launches, in steps, how much of the lease is left at least. Returns when the next step is due. */

@@ -10,11 +10,14 @@ typedef struct {
     uint32_t launched_us; /* forecast work that was ever queued; it wraps around */
     /* Counts of lanes. An open one has a mark queued that the GPU has not passed. */
     unsigned open, waiting, waiting_elsewhere, running, running_long;
+    uint32_t busy_pid; /* a process whose work is surely under way, or 0 */
 } progress;
 
-progress progress_read(fr_slot *slot);
+/* Of one process, or of all for a `pid` of 0. */
+progress progress_of(fr_slot *slot, uint32_t pid);
 
-/* Streams share one queue of the GPU, so those behind a wait stand still even if their last mark says running. */
-static inline bool progress_is_busy(progress seen) { return seen.running && !seen.waiting; }
+static inline progress progress_read(fr_slot *slot) { return progress_of(slot, 0); }
+
+static inline bool progress_is_busy(progress seen) { return seen.busy_pid != 0; }
 
 #endif

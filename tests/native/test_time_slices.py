@@ -123,6 +123,16 @@ def test_with_no_bubble_in_sight_a_kernel_is_let_end(page, start, is_paused):
     eventually(lambda: slice_us() == DEFAULT_US, 0.3 if is_paused else 5)
 
 
+def test_a_process_that_waits_at_the_gate_does_not_hide_anothers_kernel(page, start):
+    task = start(200, 60_000_000, 1000, program="computes_in_two_processes")
+    eventually(lambda: lend(page, 0.02) or all(lane.queued_us >= 50_000 for lane in task.slot.lanes[1:3]))
+    eventually(lambda: slice_us() == SHORTEST_US, 2)
+    page.freeze(1)
+    eventually(lambda: slice_us() == DEFAULT_US, 2)
+    page.freeze(1, False)
+    eventually(lambda: lend(page, 0.02) or task.slot.overrun_ns > 100 * MS)
+
+
 def test_time_spent_with_the_shortest_slice_is_no_overrun(page, start):
     task = start(1_500_000, 1000)
     lend(page, 0.05)

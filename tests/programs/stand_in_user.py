@@ -35,6 +35,10 @@ def computes(kernel_us, depth, stream_count=1):
         launch(kernel, streams[queued % len(streams)])
 
 
+def computes_in_two_processes(first_kernel_us, second_kernel_us, depth):
+    computes(first_kernel_us if os.fork() else second_kernel_us, depth)
+
+
 def computes_until_sigint(*arguments):
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGINT, lambda *_: ctypes.CDLL(None).exit(0))
