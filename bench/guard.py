@@ -1,34 +1,29 @@
 """The guard on a GPU: whether a trainer that suddenly takes the whole card survives, and what the guard costs it.
 
-Tasks run under their supervisors alone, as when the agent is stopped. An agent would learn the trainer's peak at the
-first jump, and start no more tasks.
-
 Example: python bench/guard.py --jumps 50
 """
 
 import contextlib
+import functools
 import json
+import shutil
 import statistics
-import sys
-import tempfile
-import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
+from guard_cases import tasks
 from harness import common
-from harness.supervised import Supervised
 
-from freeride.agents.temporary import private_directory
+from freeride.agents.temporary import private_directory, running_agent
 from freeride.bus.page import Page
+from freeride.client import Client
 from freeride.demo.comparison import mean_and_margin
 from freeride.errors import FreeRideError
 from freeride.system import binaries, devices
 from freeride.system.paths import Paths, make_private
 from freeride.system.processes import Child
 
-PROGRAMS = str(Path(__file__).resolve().parent / "guard_cases/programs.py")
 G = 2**30
-HEADROOM_BYTES = 5 * G
 TRAINERS = {
     "torch": {},
     "torch, expandable segments": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
@@ -37,6 +32,8 @@ TRAINERS = {
     "jax": {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
 }
 PROCESS_PAIRS, BLOCKS = 4, 10
+
+FillTheRoom = Callable[[str, tasks.Order], contextlib.AbstractContextManager[None]]
 
 
 def _order(child: Child, *words: object) -> Any:
@@ -47,31 +44,19 @@ def _order(child: Child, *words: object) -> Any:
     return json.loads(reply)
 
 
-def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) -> dict[str, Any]:
+def _jumps(trainer: Child, gpu: str, fill_the_room: FillTheRoom, count: int) -> dict[str, Any]:
     """Every other jump is one allocation, and the rest come in pieces of 1 GiB."""
-    _order(trainer, "step")
+    order = functools.partial(_order, trainer)
+    order("step")
     for in_pieces in (0, 1):  # the first jump of each kind compiles
-        _order(trainer, "jump", in_pieces)
-    alone = [_order(trainer, "jump", in_pieces) for in_pieces in (0, 1)]
-    waits_s, is_identical = [], True
+        order("jump", in_pieces)
+    alone = [order("jump", in_pieces) for in_pieces in (0, 1)]
+    waits_s, most_free_bytes, is_identical = [], 0, True
     for number in range(count):
         in_pieces = number % 2
-        page.fields.memory_wanted_until_ns = 0
-        each_bytes = (devices.gpu_memory(gpu).free_bytes - HEADROOM_BYTES) // 2
-        with contextlib.ExitStack() as stack:
-            command = [sys.executable, "-S", PROGRAMS, "task", each_bytes]
-            tasks = [
-                stack.enter_context(Supervised(page, owner, command, directory / f"log{owner}-")) for owner in (1, 2)
-            ]
-            for owner, task in enumerate(tasks, 1):
-                task.slot.released = 1  # it needs no bubble for its context
-                task.slot.gpu_unseen_bytes = G // 2
-                page.ring(owner)
-            while not all(task.output() for task in tasks):
-                time.sleep(0.01)
-            if {task.output() for task in tasks} != {"holding\n"}:
-                raise FreeRideError(f"a task did not start: {[task.output() for task in tasks]}")
-            beside = _order(trainer, "jump", in_pieces)
+        with fill_the_room(gpu, order):
+            most_free_bytes = max(most_free_bytes, devices.gpu_memory(gpu).free_bytes)
+            beside = order("jump", in_pieces)
         waits_s.append(beside["seconds"] - alone[in_pieces]["seconds"])
         is_identical &= beside["loss"] == alone[in_pieces]["loss"]
         common.say(f"jump {number + 1} of {count} waited {waits_s[-1]:.3f} s")
@@ -81,8 +66,9 @@ def _jumps(trainer: Child, page: Page, gpu: str, directory: Path, count: int) ->
         "longest_wait_s": max(waits_s),
         "waits_s": [round(wait_s, 3) for wait_s in waits_s],
         "losses_identical": is_identical,
+        "most_free_before_gib": most_free_bytes / G,
         "left_free_gib": alone[0]["left_free_bytes"] / G,
-        "too_large_gets_its_error": _order(trainer, "too-large"),
+        "too_large_gets_its_error": order("too-large"),
     }
 
 
@@ -103,19 +89,24 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--jumps", type=int, choices=range(1, 1000), metavar="N", default=50, help="for each trainer")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--no-agent", action="store_true", help="tasks run under their supervisors alone")
     options = parser.parse_args()
     if not (gpus := devices.visible_gpus()):
         raise FreeRideError("no GPU is visible")
     with private_directory() as directory, contextlib.ExitStack() as stack:
-        home = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-        paths = Paths.from_environment({"FREERIDE_DIR": home})
-        make_private(paths.live)
-        page = Page.create(paths.page(gpus[0]))
+        paths = Paths.from_environment()
+        if options.no_agent:
+            make_private(paths.live)
+            stack.callback(shutil.rmtree, paths.live)
+            fill_the_room = functools.partial(tasks.with_no_agent, Page.create(paths.page(gpus[0])), directory)
+        else:
+            stack.enter_context(running_agent(gpus[:1], "--max-slowdown=off"))  # the budget would ration the starts
+            fill_the_room = functools.partial(tasks.under_the_agent, Client())
         guard = {"LD_PRELOAD": str(binaries.GUARD_LIBRARY), "FREERIDE_GUARD": str(paths.live)}
 
         def start(kind: str, variables: dict[str, str]) -> Child:
             return stack.enter_context(
-                Child([PROGRAMS, kind], variables | {"CUDA_VISIBLE_DEVICES": gpus[0]}, talks=True)
+                Child([tasks.PROGRAMS, kind], variables | {"CUDA_VISIBLE_DEVICES": gpus[0]}, talks=True)
             )
 
         trainers = {name: start(name.split(",")[0], guard | TRAINERS[name]) for name in options.trainers}
@@ -129,7 +120,7 @@ def main() -> None:
             child.process.kill()
             child.process.wait()
         for name, trainer in trainers.items():
-            report[name] = _jumps(trainer, page, gpus[0], directory, options.jumps)
+            report[name] = _jumps(trainer, gpus[0], fill_the_room, options.jumps)
             common.say(f"{name}: {report[name]}")
             trainer.process.kill()  # a refused pool may keep what it could get
             trainer.process.wait()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import json
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ from typing import Any
 
 G = 2**30
 JUMP_GRAIN_BYTES = 2**25
+BUBBLE_S = 0.03
 EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
 LAUNCHES = 400  # fewer than the GPU's queue holds, so that only the host is timed
 LAUNCH_LOOP = f"""
@@ -105,6 +107,7 @@ class Torch:
     def release(self) -> None:
         self._torch.cuda.synchronize()
         self._torch.cuda.empty_cache()
+        self._torch.cuda.reset_peak_memory_stats()
 
 
 class Jax:
@@ -129,6 +132,31 @@ class Jax:
 
     def release(self) -> None:
         pass
+
+
+class Hooks:
+    """What `freeride.step()` and `freeride.bubble()` do, with a way to seem to have ended."""
+
+    def come(self, gpu: str) -> None:
+        from freeride.hooks.lender import Lender
+        from freeride.system.paths import Paths
+
+        self._lender, self._iterations = Lender(Paths.from_environment(), gpu), itertools.count()
+        self._lender.acquire()
+
+    def iterate(self) -> None:
+        from freeride.hooks.lender import Ticket
+
+        self._lender.mark_iteration(next(self._iterations))
+        self._lender.begin(ticket := Ticket(), "wait")
+        time.sleep(BUBBLE_S)
+        self._lender.end(ticket)
+
+    def leave(self) -> None:
+        from freeride.hooks.timeline import former_pages
+
+        self._lender.release()
+        former_pages.popitem()[1].resign()
 
 
 @functools.cache
@@ -165,8 +193,12 @@ def timed(trainer: Any) -> float:
 
 
 def serve(trainer: Any) -> None:
+    hooks = Hooks()
     orders = {
         "ready": lambda: True,
+        "come": hooks.come,
+        "iterate": hooks.iterate,
+        "leave": hooks.leave,
         "step": lambda: trainer.step([]),
         "jump": functools.partial(jump, trainer),
         "too-large": lambda: is_refused(trainer),

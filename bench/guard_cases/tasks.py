@@ -1,0 +1,91 @@
+"""Two tasks that fill the room beside guard.py's trainer: under a running agent, or under their supervisors alone."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.supervised import Supervised
+
+from freeride.agents.policy.memory import headroom_bytes
+from freeride.bus.page import Page
+from freeride.client import Client
+from freeride.errors import FreeRideError
+from freeride.store.records import Memory
+from freeride.system import devices
+
+PROGRAMS = str(Path(__file__).resolve().with_name("programs.py"))
+TASK = [sys.executable, "-S", PROGRAMS, "task"]
+G = 2**30
+SPARE_BYTES = G // 4  # the trainer's peak moves a little, and a context's size is not known beforehand
+TIMEOUT_S = 30
+
+Order = Callable[..., Any]  # it gives the trainer an order, and returns the reply
+
+
+def _wait_until(condition: Callable[[], object], step: Callable[[], object], describe: Callable[[], object]) -> None:
+    deadline_s = time.monotonic() + TIMEOUT_S
+    while not condition():
+        if time.monotonic() > deadline_s:
+            raise FreeRideError(f"nothing changed in {TIMEOUT_S} s: {describe()}")
+        step()
+
+
+def _pause() -> None:
+    time.sleep(0.01)
+
+
+def _require_holding(outputs: list[str]) -> None:
+    if set(outputs) != {"holding\n"}:
+        raise FreeRideError(f"a task did not start: {outputs}")
+
+
+@contextlib.contextmanager
+def with_no_agent(page: Page, directory: Path, gpu: str, _order: Order) -> Iterator[None]:
+    """As when the agent is stopped."""
+    page.fields.memory_wanted_until_ns = 0
+    memory = devices.gpu_memory(gpu)
+    each_bytes = (memory.free_bytes - headroom_bytes(Memory.GPU, memory.total_bytes)) // 2
+    with contextlib.ExitStack() as stack:
+        tasks = [
+            stack.enter_context(Supervised(page, owner, [*TASK, each_bytes], directory / f"log{owner}-"))
+            for owner in (1, 2)
+        ]
+        for owner, task in enumerate(tasks, 1):
+            task.slot.released = 1  # it needs no bubble for its context
+            task.slot.gpu_unseen_bytes = G // 2
+            page.ring(owner)
+
+        def outputs() -> list[str]:
+            return [task.output() for task in tasks]
+
+        _wait_until(lambda: all(outputs()), _pause, outputs)
+        _require_holding(outputs())
+        yield
+
+
+@contextlib.contextmanager
+def under_the_agent(client: Client, gpu: str, order: Order) -> Iterator[None]:
+    """An agent leaves no room beside a trainer that has jumped once. So the trainer comes as a new one each time."""
+
+    def device() -> dict[str, Any]:
+        return dict(client.status()["devices"][0])
+
+    def iterate() -> None:
+        order("iterate")
+
+    order("come", gpu)
+    _wait_until(lambda: device()["room_bytes"], iterate, device)
+    each_bytes = device()["room_bytes"] // 2 - SPARE_BYTES
+    task_ids = [client.submit([*TASK, each_bytes - SPARE_BYTES], gpu_memory=each_bytes) for _ in range(2)]
+    _wait_until(lambda: all(map(client.logs, task_ids)), iterate, client.status)
+    _require_holding([client.logs(task_id) for task_id in task_ids])
+    yield
+    client.cancel(*task_ids)
+    for task in client.wait(*task_ids, timeout=TIMEOUT_S):
+        if task["state"] != "cancelled":
+            raise FreeRideError(f"a task was not queued again: it is {task['state']}, {task['reason']}")
+    order("leave")
+    _wait_until(lambda: not device()["trainer"], _pause, device)
