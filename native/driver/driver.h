@@ -25,6 +25,8 @@ typedef void *CUstream, *CUevent, *CUfunction, *CUcontext, *CUgraph, *CUgraphNod
 #define CUDA_ERROR_NOT_SUPPORTED 801
 #define CU_STREAM_LEGACY ((CUstream)0x1)
 #define CU_STREAM_PER_THREAD ((CUstream)0x2)
+#define CU_LAUNCH_PARAM_BUFFER_POINTER ((void *)0x1)
+#define CU_LAUNCH_PARAM_BUFFER_SIZE ((void *)0x2)
 #define CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM 2u
 #define CU_MEMHOSTREGISTER_PORTABLE_AND_DEVICEMAP 3u
 #define CU_STREAM_NON_BLOCKING 1u

@@ -17,7 +17,9 @@
     gate_leave(pass);                                      \
     swap_leave();                                          \
     gate_note_result(result);
-#define GATED(stream, launch, arguments) GATED_WORK(stream, (gate_work){.key = launch}, arguments)
+#define GATED_UNTIMED(stream, arguments) GATED_WORK(stream, (gate_work){.key = GATE_UNTIMED}, arguments)
+#define GATED_KERNEL(stream, launch, extra, forwarded) \
+    GATED_WORK(stream, ((gate_work){.key = launch, .arguments = {kernel, values, extra}}), forwarded)
 #define GATED_COPY(stream, arguments) GATED_WORK(stream, (gate_work){.is_copy = true}, arguments)
 
 /* Splits `count` units into calls of at most `most`; the arguments use `done` and `piece`. */
@@ -34,31 +36,31 @@
 #define SHAPE_KEY timing_kernel_key(kernel, (unsigned[]){gx, gy, gz}, (unsigned[]){bx, by, bz}, shared)
 
 WRAP(cuLaunchKernel, , _ptsz, (CUfunction kernel, SHAPE, CUstream stream, void **values, void **extra),
-     GATED(stream, SHAPE_KEY, (kernel, gx, gy, gz, bx, by, bz, shared, stream, values, extra)));
+     GATED_KERNEL(stream, SHAPE_KEY, extra, (kernel, gx, gy, gz, bx, by, bz, shared, stream, values, extra)));
 
 WRAP(cuLaunchCooperativeKernel, , _ptsz, (CUfunction kernel, SHAPE, CUstream stream, void **values),
-     GATED(stream, SHAPE_KEY, (kernel, gx, gy, gz, bx, by, bz, shared, stream, values)));
+     GATED_KERNEL(stream, SHAPE_KEY, NULL, (kernel, gx, gy, gz, bx, by, bz, shared, stream, values)));
 
 WRAP(cuLaunchKernelEx, , _ptsz, (const CUlaunchConfig *config, CUfunction kernel, void **values, void **extra),
      if (!config) return real(config, kernel, values, extra);
      uint64_t launch = timing_kernel_key(kernel, config->grid, config->block, config->shared_bytes);
-     GATED(config->stream, launch, (config, kernel, values, extra)));
+     GATED_KERNEL(config->stream, launch, extra, (config, kernel, values, extra)));
 
 WRAP(cuGraphLaunch, , _ptsz, (CUgraphExec graph, CUstream stream),
      GATED_WORK(stream, graphs_work(graph), (graph, stream)));
 WRAP(cuGraphUpload, , _ptsz, (CUgraphExec graph, CUstream stream), GATED_COPY(stream, (graph, stream)));
 
 /* The launches of CUDA 2, which the driver still has. */
-WRAP_PLAIN_SINCE(0, cuLaunch, , (CUfunction kernel), GATED(NULL, GATE_UNTIMED, (kernel)));
+WRAP_PLAIN_SINCE(0, cuLaunch, , (CUfunction kernel), GATED_UNTIMED(NULL, (kernel)));
 WRAP_PLAIN_SINCE(0, cuLaunchGrid, , (CUfunction kernel, int width, int height),
-                 GATED(NULL, GATE_UNTIMED, (kernel, width, height)));
+                 GATED_UNTIMED(NULL, (kernel, width, height)));
 WRAP_PLAIN_SINCE(0, cuLaunchGridAsync, , (CUfunction kernel, int width, int height, CUstream stream),
-                 GATED(stream, GATE_UNTIMED, (kernel, width, height, stream)));
+                 GATED_UNTIMED(stream, (kernel, width, height, stream)));
 
 /* A task sees one GPU, so the list has one entry. */
 WRAP_PLAIN(cuLaunchCooperativeKernelMultiDevice, , (CUdeviceLaunch *list, unsigned count, unsigned flags),
            if (!list || !count) return real(list, count, flags);
-           GATED(list->stream, GATE_UNTIMED, (list, count, flags)));
+           GATED_UNTIMED(list->stream, (list, count, flags)));
 
 WRAP(cuStreamWaitEvent, , _ptsz, (CUstream stream, CUevent event, unsigned flags),
      gate_note_stream_change(); result = real(stream, event, flags););

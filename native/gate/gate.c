@@ -180,9 +180,12 @@ gate_pass gate_enter(CUstream stream, bool per_thread, gate_work work) {
 
     lane *lane = lane_of(stream);
     stream_state *state = &lane->state;
-    launch_key key = {work.key, state->last_key};
+    launch_key key = {.own = work.key, .before = state->last_key};
     bool due = false;
     uint64_t forecast_ns = work.key == GATE_UNTIMED ? 0 : timing_forecast_ns(key, &due);
+    /* Only beside a long launch does reading the arguments cost nothing. */
+    if (forecast_ns >= TIMING_LONG_NS && (key.sizes = arguments_hash_sizes(work.arguments)))
+        forecast_ns = timing_refine_ns(key, forecast_ns, &due);
     uint64_t stride_ns = present_stride_ns(), cost_ns = forecast_ns ? forecast_ns : stride_ns + work.self_gated_ns;
     uint32_t doorbell = task.slot->doorbell;
     /* After a close, an idle stream has no wait ahead of it, whatever is left of its stride. */

@@ -2,6 +2,7 @@
 #ifndef FREERIDE_GATE_H
 #define FREERIDE_GATE_H
 
+#include "arguments.h"
 #include "page/page.h"
 #include "timing.h"
 
@@ -12,6 +13,7 @@
 
 typedef struct {
     uint64_t key; /* work with the same key takes the same time */
+    kernel_arguments arguments; /* of a kernel, whose key may stand for several sizes */
     bool is_copy;
     uint64_t self_gated_ns; /* the length of a graph that has waits inside */
 } gate_work;

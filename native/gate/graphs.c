@@ -100,7 +100,7 @@ static uint64_t kernel_ns(CUgraphNode node, uint64_t *last_key) {
     if (DRIVER(cuGraphKernelNodeGetParams_v2, (CUgraphNode, kernel_node *), node, &launch)) return UNKNOWN_NODE_NS;
     const CUfunction handles[] = {launch.kernel, launch.function};
     for (unsigned i = 0; i < 2; i++) {
-        launch_key key = {timing_kernel_key(handles[i], launch.grid, launch.block, launch.shared_bytes), *last_key};
+        launch_key key = {timing_kernel_key(handles[i], launch.grid, launch.block, launch.shared_bytes), *last_key, 0};
         uint64_t length_ns = handles[i] ? timing_recall_ns(key) : 0;
         if (!length_ns) continue;
         *last_key = key.own;

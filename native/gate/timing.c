@@ -38,6 +38,8 @@ uint64_t timing_kernel_key(CUfunction kernel, const unsigned grid[3], const unsi
 
 static uint64_t in_place(launch_key key) { return timing_hash(timing_hash(0, key.before), key.own) | 1; }
 
+static uint64_t with_sizes(launch_key key) { return timing_hash(timing_hash(1, key.sizes), key.own) | 1; }
+
 static history *history_of(uint64_t key) {
     history *coldest = NULL;
     for (unsigned probe = 0; probe < PROBES; probe++) {
@@ -77,23 +79,34 @@ static void collect(void) {
         uint32_t length_ns = ms < 4000 ? (uint32_t)(ms * 1e6f) + 1 : UINT32_MAX;
         add_sample(in_place(watch->key), length_ns);
         add_sample(watch->key.own, length_ns);
+        if (watch->key.sizes) add_sample(with_sizes(watch->key), length_ns);
     }
     DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &mode);
 }
 
-uint64_t timing_forecast_ns(launch_key launch, bool *due) {
-    uint64_t key = in_place(launch);
+/* Counts one more launch, and returns a copy of its history. */
+static history look_up(uint64_t key, bool *due) {
     pthread_mutex_lock(&lock);
     if (++lookups % COLLECT_EVERY == 0 || history_of(key)->sample_count < SAMPLES) collect();
     history *entry = history_of(key);
     /* The key staggers the samples, so that no single step pays for all of them. */
     uint32_t launches = ++entry->launches;
-    *due = (launches + (key >> 32)) % RESAMPLE_EVERY == 0 || entry->sample_count < SAMPLES;
+    *due |= (launches + (key >> 32)) % RESAMPLE_EVERY == 0 || entry->sample_count < SAMPLES;
     /* The first samples are the likeliest to be too long, and a long launch is the cheapest to time. */
-    uint64_t forecast_ns = typical_ns(entry);
-    *due |= !(launches & (launches - 1)) || (forecast_ns >= TIMING_LONG_NS && launches % 2);
+    *due |= !(launches & (launches - 1)) || (typical_ns(entry) >= TIMING_LONG_NS && launches % 2);
+    history found = *entry;
     pthread_mutex_unlock(&lock);
-    return forecast_ns;
+    return found;
+}
+
+uint64_t timing_forecast_ns(launch_key key, bool *due) {
+    history found = look_up(in_place(key), due);
+    return typical_ns(&found);
+}
+
+uint64_t timing_refine_ns(launch_key key, uint64_t forecast_ns, bool *due) {
+    history found = look_up(with_sizes(key), due);
+    return found.sample_count < 2 ? forecast_ns : typical_ns(&found);
 }
 
 /* Such a launch has only run in a warm-up, where its module was loaded and the host kept the GPU waiting. */

@@ -18,14 +18,17 @@ static inline uint64_t timing_hash(uint64_t hash, uint64_t value) {
 
 uint64_t timing_kernel_key(CUfunction kernel, const unsigned grid[3], const unsigned block[3], unsigned shared_bytes);
 
-/* Libraries launch one kernel, with one grid, for many sizes. What ran before tells them apart. */
+/* Libraries launch one kernel, with one grid, for many sizes. What ran before tells most of them apart. */
 typedef struct {
     uint64_t own, before;
+    uint64_t sizes; /* a hash of those among its arguments; 0 unless they have been read */
 } launch_key;
 
 /* All are safe from any thread that has a current context. */
 /* The forecast for a launch, 0 if there is none. `due` asks for a new sample. */
 uint64_t timing_forecast_ns(launch_key key, bool *due);
+/* The forecast for a launch of just these sizes, or `forecast_ns` until there is one. It may set `due`. */
+uint64_t timing_refine_ns(launch_key key, uint64_t forecast_ns, bool *due);
 /* For a graph's node, which cannot be timed: what the same launch took here or, failing that, anywhere. */
 uint64_t timing_recall_ns(launch_key key);
 /* NULL when every stopwatch is in use; timing_stop accepts that. */

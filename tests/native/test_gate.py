@@ -65,6 +65,10 @@ def test_a_long_launch_starts_only_if_it_fits_in_what_is_left_of_the_lease(run_c
     assert run_case("long_launch_near_a_close") == {"100": 5, "1000": 5, "5000": 0}
 
 
+def test_launches_that_differ_only_in_a_size_have_forecasts_of_their_own(run_case):
+    assert run_case("one_kernel_of_two_sizes") == 3
+
+
 def test_no_kind_of_copy_goes_round_the_gate(run_case):
     names = re.findall(r"RARE\((cu\w+)\)", (ROOT / "tests/stand_in/driver.c").read_text())
     assert len(names) > 20

@@ -67,6 +67,15 @@ def test_gate_stops_queued_work_midway_and_changes_no_result(observed, case):
     assert gated["result"] == free["result"]
 
 
+def test_products_of_any_size_and_a_kernel_with_no_argument_are_forecast_as_they_run(page):
+    page.open(page.epoch, 10**12)
+    page.announce()
+    command = [sys.executable, PROGRAMS / "gpu_forecasts.py"]
+    output = subprocess.check_output(command, env=os.environ | gate_environment(page), timeout=120)
+    for forecast_ms, real_ms in json.loads(output):
+        assert forecast_ms == pytest.approx(real_ms, rel=0.4)
+
+
 @pytest.mark.parametrize("library", [binaries.GATE_LIBRARY, binaries.GUARD_LIBRARY])
 def test_every_wrapper_has_a_twin_in_the_driver(library):
     exports = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True).split()

@@ -1,6 +1,7 @@
 """Drives the stand-in driver as a side task would, while playing the trainer too. Prints what it saw."""
 
 import ctypes
+import itertools
 import json
 import os
 import subprocess
@@ -188,6 +189,25 @@ def long_launch_near_a_close():
         page.slot(1).lease_left = 0
         driver.cuCtxSynchronize()
     return ran
+
+
+def one_kernel_of_two_sizes():
+    """How many of a step's launches run with 2 ms of the lease left. Only an argument tells that the last is long."""
+    kernel, counter, addresses = c_uint64(2**64 - 1), c_void_p(ctypes.addressof(finished)), itertools.count(0, 4096)
+
+    def step():
+        for length_us in (1000, 1000, 1000, 5000):
+            arguments = [counter, c_uint64(length_us), c_void_p(0x7F00_4000_0000 + next(addresses))]
+            values = (c_void_p * 3)(*map(ctypes.addressof, arguments))
+            assert driver.cuLaunchKernel(byref(kernel), 1, 1, 1, 1, 1, 1, 0, None, values, None) == 0
+
+    open_gate()
+    for _ in range(8):
+        step()
+        driver.cuCtxSynchronize()
+    before, page.slot(1).lease_left = finished.value, 2000 - native.ANY_LENGTH_US
+    step()
+    return settled() - before
 
 
 def slow_start():

@@ -124,11 +124,21 @@ static int push(stream *target, operation next) {
 #include "memory.c"
 #include "virtual_memory.c"
 
+/* Such a kernel takes its length as a second argument, and ignores a third. */
+static int is_sized(void *kernel) { return *(uint64_t *)kernel == UINT64_MAX; }
+
+int cuFuncGetParamInfo(void *kernel, size_t index, size_t *offset, size_t *bytes) {
+    *offset = 8 * index;
+    *bytes = 8;
+    return index < (is_sized(kernel) ? 3 : 1) ? 0 : INVALID;
+}
+
 static int launch(void *kernel, void *handle, int per_thread, void **values) {
     static int is_loaded;
     if (!is_loaded && take_for("launch")) return OUT_OF_MEMORY;
     is_loaded = 1;
-    return push(find(handle, per_thread), (operation){KERNEL, *(void **)values[0], kernel, *(uint64_t *)kernel});
+    uint64_t length_us = *(uint64_t *)(is_sized(kernel) ? values[1] : kernel);
+    return push(find(handle, per_thread), (operation){KERNEL, *(void **)values[0], kernel, length_us});
 }
 
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared
