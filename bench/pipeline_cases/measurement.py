@@ -1,6 +1,7 @@
 """Measures one case. In a round, each arm of a group has a block, and the trainer has one alone."""
 
 import statistics
+import time
 from collections import defaultdict
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,6 +21,7 @@ from pipeline_cases.tasks import FreeFigures, results_in
 ARMS_IN_A_GROUP = 5
 LEARNING_CONTROLS = ("freeride", "no notifications")  # the others share the first one's forecasts, or use none
 LEAST_RANDOM_LEARNING_ITERATIONS = 3
+REST_S = 0.2  # a task that has just drawn the GPU's whole power leaves the clock low for a moment
 
 Block = dict[str, Any]
 
@@ -117,6 +119,7 @@ class Measurement:
         if arm.control == "paused":
             self._pipeline.order("idle", seconds=0.06)  # so that it has work queued
             task.turn(Switch.PAUSED)
+            time.sleep(REST_S)
         self._prepare(iterations, seed, forecasts=f"{self._case} {notifies}")
         task.client.status()  # the agent then knows of the trainer
         first_bubble = fields.bubble_count
