@@ -28,6 +28,7 @@ LONGEST_QUEUE_S = 0.08
 QUIET_S = 0.005
 LONGEST_KERNEL_S = 0.1
 EMPTYING_TIMEOUT_S = 10
+SHORTEST_SLICE_US = 1
 MARK_PLACES = 2 ** (32 - MARK_KIND_BITS)  # a mark is a place in the stream, which wraps around, and a kind
 
 
@@ -81,13 +82,13 @@ def _wait_until_its_host_stops(slot: SlotFields, process: psutil.Process) -> Non
 
 
 @contextlib.contextmanager
-def _with_the_drivers_slice(page: Page) -> Iterator[None]:
+def _without_the_shortest_slice(page: Page) -> Iterator[None]:
     """With the shortest time slice, a kernel that is let through may never end, and it slows the trainer meanwhile."""
     verdict, page.fields.time_slices = page.fields.time_slices, SLICES_IGNORED
     try:
-        page.ring(OWNER)
         deadline_s = time.monotonic() + EMPTYING_TIMEOUT_S
-        while page.slot(OWNER).slice_us:
+        while page.slot(OWNER).slice_us == SHORTEST_SLICE_US:
+            page.ring(OWNER)
             if time.monotonic() > deadline_s:
                 raise FreeRideError("the side task's supervisor does not answer")
             time.sleep(0.001)
@@ -100,7 +101,7 @@ def _with_the_drivers_slice(page: Page) -> Iterator[None]:
 def _let_the_queue_run_empty(page: Page, process: psutil.Process) -> float:
     """Opens the gate until the task's marks stand still. Returns for how many seconds they moved."""
     slot, closed_word = page.slot(OWNER), page.fields.word
-    with _with_the_drivers_slice(page):
+    with _without_the_shortest_slice(page):
         start_s = moved_s = time.monotonic()
         marks = _marks(slot)
         try:

@@ -32,10 +32,11 @@ bool slices_is_long(fr_slot *slot) { return slot->slice_us >= LONG_US; }
 
 bool slices_is_shortest(fr_slot *slot) { return slot->slice_us == SHORTEST_US; }
 
-static void set(fr_page *page, uint32_t slice_us) {
-    bool has_effect = page->time_slices == FR_SLICES_UNTESTED || page->time_slices == FR_SLICES_WORK;
-    contexts_set_slice(has_effect ? slice_us : 0);
+static bool may_work(fr_page *page) {
+    return page->time_slices == FR_SLICES_UNTESTED || page->time_slices == FR_SLICES_WORK;
 }
+
+static void set(fr_page *page, uint32_t slice_us) { contexts_set_slice(may_work(page) ? slice_us : 0); }
 
 /* Some GPUs accept the call and ignore it. The marks tell, at no cost to the GPU. */
 static void check_the_effect(fr_page *page, fr_slot *slot, uint64_t now_ns) {
@@ -122,6 +123,6 @@ uint64_t slices_between_leases(fr_page *page, fr_slot *slot, lease_end ended, bo
     bool is_held = has_one_stream && seen.open == 1 && seen.waiting == 1 && !seen.waiting_elsewhere;
     bool keeps_its_slice = is_held && !is_barred && page->longest_ns < SHORT_BUBBLE_NS && process_count(slot) <= 1;
     if (!is_held && (seen.open || !has_one_stream)) set(page, SHORTEST_US);
-    else if (!keeps_its_slice && !slices_is_shortest(slot)) set(page, 0);
+    else if (!may_work(page) || (!keeps_its_slice && !slices_is_shortest(slot))) set(page, 0);
     return progress_is_busy(seen) ? shortest_until_ns : FR_FOREVER;
 }

@@ -92,6 +92,16 @@ def test_a_benchmark_empties_a_queue_with_the_drivers_slice(page, start, monkeyp
     assert (slices_us, page.fields.time_slices) == ({0}, verdict)
 
 
+@pytest.mark.parametrize(("kept_us", "then_us"), [(LONG_US, LONG_US), (SHORTEST_US, 0)])
+def test_a_benchmark_empties_the_queue_of_a_task_that_keeps_its_slice(page, start, kept_us, then_us):
+    task = start(200, 50)
+    eventually(lambda: lend(page, 0.02) or (slice_us() == LONG_US and side_work.has_work_queued(task.slot)))
+    eventually(lambda: is_stopped(task.pid))
+    task.slot.slice_us = kept_us  # the shortest stays after a kernel that ran on
+    side_work._let_the_queue_run_empty(page, psutil.Process(task.pid))
+    assert task.slot.slice_us == then_us
+
+
 def test_a_kernel_that_runs_on_gets_the_shortest_slice_while_its_host_is_stopped(page, start):
     task = start(3_000_000, 1000)
     open_bubble(page, 60)
