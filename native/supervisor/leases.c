@@ -73,8 +73,9 @@ static void account(fr_slot *slot, accounts *books, uint64_t now_ns, bool holds,
         seen = progress_of(slot, progress_read(slot).busy_pid);
     } else if (books->held_lease) {
         books->leased_ns += spent_ns;
-        /* With the shortest slice a kernel barely advances outside its leases, so what it takes of the next counts. */
-        if (books->has_outlasted_a_lease) books->outside_ns += spent_ns;
+        /* With the shortest slice a kernel barely advances outside its leases, so what it takes of the next counts.
+         * That is not known if another process has work too, since its context may have had the GPU. */
+        if (books->has_outlasted_a_lease && progress_read(slot).open == seen.open) books->outside_ns += spent_ns;
     } else if (books->had_shortest_slice) {
         books->has_outlasted_a_lease = true;
     } else {

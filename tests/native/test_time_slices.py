@@ -139,8 +139,20 @@ def test_a_process_that_waits_at_the_gate_does_not_hide_anothers_kernel(page, st
     eventually(lambda: slice_us() == SHORTEST_US, 2)
     page.freeze(1)
     eventually(lambda: slice_us() == DEFAULT_US, 2)
+    time.sleep(0.15)
     page.freeze(1, False)
     eventually(lambda: lend(page, 0.02) or task.slot.overrun_ns > 100 * MS)
+
+
+def test_a_lease_that_another_process_may_have_taken_is_no_overrun(page, start):
+    """A kernel that waits for its context's turn looks like one that never ends."""
+    task = start(200, 60_000_000, 1000, program="computes_in_two_processes")
+    eventually(lambda: lend(page, 0.02) or all(lane.queued_us >= 50_000 for lane in task.slot.lanes[1:3]))
+    eventually(lambda: slice_us() == SHORTEST_US, 2)
+    lend(page, 0.02)
+    before_ns = task.slot.overrun_ns
+    lend(page, 0.5)
+    assert task.slot.overrun_ns - before_ns < 250 * MS
 
 
 def test_time_spent_with_the_shortest_slice_is_no_overrun(page, start):
