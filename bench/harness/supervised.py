@@ -33,6 +33,10 @@ class Supervised:
     def output(self) -> str:
         return self._log.read_text()
 
+    def has_ended(self) -> bool:
+        """Only then is its output whole: the supervisor may copy the last of it after the task has gone."""
+        return self.supervisor.poll() is not None
+
     def __enter__(self) -> "Supervised":
         return self
 

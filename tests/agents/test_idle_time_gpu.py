@@ -73,7 +73,7 @@ class Rig(test_swap.Rig):
 
     def finish(self):
         Path("finish").touch()
-        eventually(lambda: is_gone(self.task.pid) or "result " in self.task.output())
+        eventually(lambda: self.task.has_ended() or "result " in self.task.output())
         return self.task.output()
 
 

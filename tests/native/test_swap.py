@@ -66,7 +66,7 @@ class Rig:
     def finishes_rightly(self):
         Path("finish").touch()
         self.lend()
-        eventually(lambda: is_gone(self.task.pid) or self.task.output().endswith("right\n"))
+        eventually(lambda: self.task.has_ended() or self.task.output().endswith("right\n"))
         return self.task.output().endswith("right\n")
 
     def trainer_takes(self, mib):
