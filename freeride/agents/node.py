@@ -91,11 +91,17 @@ class Node:
             for gpu, watch in self.watches.items():
                 tasks = self.scheduler.devices[gpu].tasks
                 if tasks or self.agents[gpu].trainer is not Trainer.ABSENT or gpu in self._unused_clocks:
-                    watch.learn(await asyncio.to_thread(watch.read, [self._processes[task.id] for task in tasks]))
+                    await self._read_the_gpu(watch, [self._processes[task.id] for task in tasks])
             for core, core_watch in self._core_watches.items():
                 core_watch.look(has_tasks=bool(self.scheduler.devices[core].tasks))
             self.poll()
             await asyncio.sleep(POLL_INTERVAL_S)
+
+    async def _read_the_gpu(self, watch: GpuWatch, processes: list[TaskProcess]) -> None:
+        reading = await asyncio.to_thread(watch.read, processes)
+        # If one has ended meanwhile, its memory would pass for the trainer's, and its slot may be another task's.
+        if set(processes) <= set(self._processes.values()):
+            watch.learn(reading)
 
     async def keep_looking_for_silence(self) -> None:
         while self.watches:

@@ -141,6 +141,20 @@ def test_a_launched_trainer_survives_a_jump_and_the_task_is_queued_again(stand_i
         assert "memory ran short" in task_status(client, task_id)["reason"]
 
 
+def test_the_agent_outlives_a_task_that_ends_while_nvml_is_read(stand_in_gpu):
+    client = Client()
+    with running_agent([stand_in_gpu]), trainer(stand_in_gpu, launched=True):
+        task_id = client.submit([*USER, "holds", 22])
+        eventually(lambda: client.logs(task_id))
+        Path("nvml").write_text("stalls")
+        eventually(Path("stalled").exists)
+        client.cancel(task_id)
+        client.wait(task_id, timeout=30)
+        Path("nvml").write_text("")
+        assert client.wait(client.submit(["true"]), timeout=30)[0]["state"] == "done"
+        assert client.status()["devices"][0]["trainer_peak_bytes"] == 2**30  # its own, and none of the task's
+
+
 def test_a_trainer_that_was_not_launched_is_told_how_to_get_the_guard(stand_in_gpu):
     with running_agent([stand_in_gpu]), trainer(stand_in_gpu, launched=False) as child:
         eventually(lambda: Client().status()["devices"][0]["trainer"])

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,6 +68,9 @@ def nvmlDeviceGetMemoryInfo(handle, version=None):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
+    while _has("stalls"):
+        (FOLDER.parent / "stalled").touch()
+        time.sleep(0.01)
     return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in _bytes_by_pid().items()]
 
 
