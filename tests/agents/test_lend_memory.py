@@ -49,7 +49,8 @@ def test_a_command_outlasts_a_higher_priority_a_jump_and_its_trainer_with_no_res
                 ["sh", "-c", "until [ -e go ]; do sleep 0.05; done"], gpu_memory="50G", priority=1
             )
             eventually(lambda: task_status(client, urgent_id)["pid"])
-            assert is_swapped(client, task_id) and "swapped out" in cli("status", task_id).stdout
+            eventually(lambda: is_swapped(client, task_id))  # it holds so little that the other need not wait for this
+            assert "swapped out" in cli("status", task_id).stdout
             Path("go").touch()
             eventually(lambda: task_status(client, task_id)["swapped_bytes"] == 0)
 

@@ -7,6 +7,7 @@ import time
 import msgpack
 import pytest
 
+from freeride.hooks.peers import notifications
 from freeride.hooks.peers.notifications import Address, Peers
 from tests.helpers import eventually
 
@@ -40,15 +41,18 @@ def test_notifications_are_matched_by_count_and_a_lost_one_spoils_no_other(pair,
     assert (first(), third(), listener.expect(2, FROM_SENDER)()) == (None, None, None)
 
 
-def test_steady_work_before_a_send_is_promised_as_a_duration(pair):
+def test_steady_work_before_a_send_is_promised_as_a_duration(pair, monkeypatch):
     sender, listener = pair
+    now_ns = time.monotonic_ns()
+    monkeypatch.setattr(notifications, "monotonic_ns", lambda: now_ns)  # sleeps are not steady on a busy machine
     for batch in range(1, 13):
         sender.promise(batch, "wait")
-        time.sleep(0.02)
+        now_ns += 20 * MS
         sender.tell(batch, TO_LISTENER)
-    arrival, start_ns = listener.expect(13, FROM_SENDER), time.monotonic_ns()
+        has_come(listener.expect(batch, FROM_SENDER))
+    arrival = listener.expect(13, FROM_SENDER)
     sender.promise(13, "wait")
-    assert eventually(arrival).at_ns >= start_ns + 20 * MS
+    assert eventually(arrival).at_ns == now_ns + 20 * MS
 
 
 def test_garbage_is_ignored_and_a_rank_that_stops_listening_is_sent_nothing(pair, paths):
