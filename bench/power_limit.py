@@ -1,4 +1,4 @@
-"""What work in a wait costs the computation behind it through the GPU's power limit alone. FreeRide takes no part.
+"""What work in a wait costs the computation behind it, probably through the GPU's power limit, without FreeRide.
 
 One stream rests, copies or multiplies for 200 ms, and then does 400 ms of matrix products, which are timed.
 

@@ -1,12 +1,13 @@
 """Two tasks that fill the room beside guard.py's trainer: under a running agent, or under their supervisors alone."""
 
 import contextlib
+import functools
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from harness import common
 from harness.supervised import Supervised
 
 from freeride.agents.policy.memory import headroom_bytes
@@ -23,18 +24,7 @@ SPARE_BYTES = G // 4  # the trainer's peak moves a little, and a context's size 
 TIMEOUT_S = 30
 
 Order = Callable[..., Any]  # it gives the trainer an order, and returns the reply
-
-
-def _wait_until(condition: Callable[[], object], step: Callable[[], object], describe: Callable[[], object]) -> None:
-    deadline_s = time.monotonic() + TIMEOUT_S
-    while not condition():
-        if time.monotonic() > deadline_s:
-            raise FreeRideError(f"nothing changed in {TIMEOUT_S} s: {describe()}")
-        step()
-
-
-def _pause() -> None:
-    time.sleep(0.01)
+_wait_until = functools.partial(common.wait_until, every_s=0.01, patience_s=TIMEOUT_S)
 
 
 def _require_holding(outputs: list[str]) -> None:
@@ -61,7 +51,7 @@ def with_no_agent(page: Page, directory: Path, gpu: str, _order: Order) -> Itera
         def outputs() -> list[str]:
             return [task.output() for task in tasks]
 
-        _wait_until(lambda: all(outputs()), _pause, outputs)
+        _wait_until(lambda: all(outputs()), lambda: f"the tasks to start: {outputs()}")
         _require_holding(outputs())
         yield
 
@@ -73,14 +63,18 @@ def under_the_agent(client: Client, gpu: str, order: Order) -> Iterator[None]:
     def device() -> dict[str, Any]:
         return dict(client.status()["devices"][0])
 
-    def iterate() -> None:
-        order("iterate")
+    def iterate_until(check: Callable[[], object], what: Callable[[], str]) -> None:
+        def iterate_and_check() -> object:
+            order("iterate")
+            return check()
+
+        _wait_until(iterate_and_check, what, every_s=0)
 
     order("come", gpu)
-    _wait_until(lambda: device()["room_bytes"], iterate, device)
+    iterate_until(lambda: device()["room_bytes"], lambda: f"room: {device()}")
     each_bytes = device()["room_bytes"] // 2 - SPARE_BYTES
     task_ids = [client.submit([*TASK, each_bytes - SPARE_BYTES], gpu_memory=each_bytes) for _ in range(2)]
-    _wait_until(lambda: all(map(client.logs, task_ids)), iterate, client.status)
+    iterate_until(lambda: all(map(client.logs, task_ids)), lambda: f"the tasks to start: {client.status()}")
     _require_holding([client.logs(task_id) for task_id in task_ids])
     yield
     client.cancel(*task_ids)
@@ -88,4 +82,4 @@ def under_the_agent(client: Client, gpu: str, order: Order) -> Iterator[None]:
         if task["state"] != "cancelled":
             raise FreeRideError(f"a task was not queued again: it is {task['state']}, {task['reason']}")
     order("leave")
-    _wait_until(lambda: not device()["trainer"], _pause, device)
+    _wait_until(lambda: not device()["trainer"], lambda: f"the trainer to be forgotten: {device()}")

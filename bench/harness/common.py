@@ -16,6 +16,8 @@ from freeride.errors import FreeRideError
 from freeride.system import devices
 
 _START_S = time.monotonic()
+PATIENCE_S = 120
+SAY_EVERY_S = 15
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -41,6 +43,19 @@ def percentiles_us(samples_ns: Sequence[float]) -> dict[str, float]:
 
 def say(text: str) -> None:
     print(f"[{time.monotonic() - _START_S:4.0f} s] {text}", file=sys.stderr, flush=True)
+
+
+def wait_until(
+    check: Callable[[], object], what: Callable[[], str], every_s: float = 0.1, patience_s: float = PATIENCE_S
+) -> None:
+    start_s = said_s = time.monotonic()
+    while not check():
+        if time.monotonic() > start_s + patience_s:
+            raise FreeRideError(f"waited {patience_s} s in vain for {what()}")
+        if time.monotonic() > said_s + SAY_EVERY_S:
+            say(f"waiting for {what()}")
+            said_s = time.monotonic()
+        time.sleep(every_s)
 
 
 def print_json(report: dict[str, Any]) -> None:

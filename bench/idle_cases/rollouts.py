@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.common import PATIENCE_S, wait_until
+
 from freeride.errors import FreeRideError
 from freeride.system.processes import Child
-from idle_cases.side_task import PATIENCE_S, wait_until
 
 PROGRAM = str(Path(__file__).with_name("loop.py"))
 

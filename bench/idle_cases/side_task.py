@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from harness import common
+from harness.common import wait_until
 
 from freeride.agents.temporary import private_directory, running_agent
 from freeride.client import Client
@@ -24,8 +25,6 @@ from freeride.system.processes import Child
 PROGRAM = str(Path(__file__).with_name("fine_tuning.py"))
 G = 2**30
 WARM_STEPS = 10
-PATIENCE_S = 120
-SAY_EVERY_S = 15
 T = TypeVar("T")
 
 
@@ -33,17 +32,6 @@ class Step(NamedTuple):
     end_ns: int
     loss: str
     weights: str  # a checksum, or empty
-
-
-def wait_until(check: Callable[[], object], what: Callable[[], str], every_s: float = 0.1) -> None:
-    start_s = said_s = time.monotonic()
-    while not check():
-        if time.monotonic() > start_s + PATIENCE_S:
-            raise FreeRideError(f"waited {PATIENCE_S} s in vain for {what()}")
-        if time.monotonic() > said_s + SAY_EVERY_S:
-            common.say(f"waiting for {what()}")
-            said_s = time.monotonic()
-        time.sleep(every_s)
 
 
 class Run(abc.ABC):

@@ -57,7 +57,7 @@ class Gated(side_task.Run):
         slot, start_s = self._task.slot, time.perf_counter()
         self._page.swap(OWNER, start, under_way)
         self._lend()
-        side_task.wait_until(lambda: slot.swap != under_way or slot.swap_failure, lambda: "a swap", every_s=0.001)
+        common.wait_until(lambda: slot.swap != under_way or slot.swap_failure, lambda: "a swap", every_s=0.001)
         if slot.swap != end:
             raise FreeRideError(f"a swap failed, in state {slot.swap} with failure {slot.swap_failure}")
         return time.perf_counter() - start_s

@@ -99,7 +99,7 @@ class Measurement:
     def _start_the_task(self, trainer: Rollouts, task: side_task.Queued) -> None:
         """In waits of the usual length, since the agent forecasts from them."""
         wait_s = statistics.fmean(self._plan.waits_s)
-        for _ in range(FEWEST_FOR_A_FORECAST + math.ceil(side_task.PATIENCE_S / wait_s)):
+        for _ in range(FEWEST_FOR_A_FORECAST + math.ceil(common.PATIENCE_S / wait_s)):
             trainer.cycle(wait_s, max(1, self._steps // 10))
             common.say(f"starting the task: {task.describe()}")
             if len(task.steps()) >= side_task.WARM_STEPS:

@@ -133,10 +133,15 @@ def test_with_no_bubble_in_sight_a_kernel_is_let_end(page, start, is_paused):
     eventually(lambda: slice_us() == DEFAULT_US, 0.3 if is_paused else 5)
 
 
-def test_a_process_that_waits_at_the_gate_does_not_hide_anothers_kernel(page, start):
+def start_with_one_process_stuck(page, start):
     task = start(200, 60_000_000, 1000, program="computes_in_two_processes")
     eventually(lambda: lend(page, 0.02) or all(lane.queued_us >= 50_000 for lane in task.slot.lanes[1:3]))
     eventually(lambda: slice_us() == SHORTEST_US, 2)
+    return task
+
+
+def test_a_process_that_waits_at_the_gate_does_not_hide_anothers_kernel(page, start):
+    task = start_with_one_process_stuck(page, start)
     page.freeze(1)
     eventually(lambda: slice_us() == DEFAULT_US, 2)
     time.sleep(0.15)
@@ -146,9 +151,7 @@ def test_a_process_that_waits_at_the_gate_does_not_hide_anothers_kernel(page, st
 
 def test_a_lease_that_another_process_may_have_taken_is_no_overrun(page, start):
     """A kernel that waits for its context's turn looks like one that never ends."""
-    task = start(200, 60_000_000, 1000, program="computes_in_two_processes")
-    eventually(lambda: lend(page, 0.02) or all(lane.queued_us >= 50_000 for lane in task.slot.lanes[1:3]))
-    eventually(lambda: slice_us() == SHORTEST_US, 2)
+    task = start_with_one_process_stuck(page, start)
     lend(page, 0.02)
     before_ns = task.slot.overrun_ns
     lend(page, 0.5)
