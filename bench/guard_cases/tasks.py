@@ -10,16 +10,15 @@ from typing import Any
 from harness import common
 from harness.supervised import Supervised
 
-from freeride.agents.policy.memory import headroom_bytes
 from freeride.bus.page import Page
 from freeride.client import Client
 from freeride.errors import FreeRideError
-from freeride.store.records import Memory
 from freeride.system import devices
 
 PROGRAMS = str(Path(__file__).resolve().with_name("programs.py"))
 TASK = [sys.executable, "-S", PROGRAMS, "task"]
 G = 2**30
+HEADROOM_BYTES = 5 * G
 SPARE_BYTES = G // 4  # the trainer's peak moves a little, and a context's size is not known beforehand
 TIMEOUT_S = 30
 
@@ -36,8 +35,7 @@ def _require_holding(outputs: list[str]) -> None:
 def with_no_agent(page: Page, directory: Path, gpu: str, _order: Order) -> Iterator[None]:
     """As when the agent is stopped."""
     page.fields.memory_wanted_until_ns = 0
-    memory = devices.gpu_memory(gpu)
-    each_bytes = (memory.free_bytes - headroom_bytes(Memory.GPU, memory.total_bytes)) // 2
+    each_bytes = (devices.gpu_memory(gpu).free_bytes - HEADROOM_BYTES) // 2
     with contextlib.ExitStack() as stack:
         tasks = [
             stack.enter_context(Supervised(page, owner, [*TASK, each_bytes], directory / f"log{owner}-"))
