@@ -90,6 +90,7 @@ def main() -> None:
     parser.add_argument("--jumps", type=int, choices=range(1, 1000), metavar="N", default=50, help="for each trainer")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
     parser.add_argument("--no-agent", action="store_true", help="tasks run under their supervisors alone")
+    parser.add_argument("--only-jumps", action="store_true", help="do not time a launch and an iteration")
     options = parser.parse_args()
     if not (gpus := devices.visible_gpus()):
         raise FreeRideError("no GPU is visible")
@@ -110,12 +111,15 @@ def main() -> None:
             )
 
         trainers = {name: start(name.split(",")[0], guard | TRAINERS[name]) for name in options.trainers}
-        guarded = [start("torch", guard) for _ in range(PROCESS_PAIRS)]
-        plain = [start("torch", {}) for _ in range(PROCESS_PAIRS)]
+        pairs = 0 if options.only_jumps else PROCESS_PAIRS
+        guarded = [start("torch", guard) for _ in range(pairs)]
+        plain = [start("torch", {}) for _ in range(pairs)]
         for child in (*trainers.values(), *guarded, *plain):
             _order(child, "ready")
-        report = {"iteration": _iteration_cost(guarded, plain), "launch": _order(guarded[0], "launch-cost")}
-        common.say(json.dumps(report))
+        report = {}
+        if pairs:
+            report = {"iteration": _iteration_cost(guarded, plain), "launch": _order(guarded[0], "launch-cost")}
+            common.say(json.dumps(report))
         for child in (*guarded, *plain):
             child.process.kill()
             child.process.wait()
