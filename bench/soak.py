@@ -7,6 +7,7 @@ Example: python bench/soak.py --faults 200
 """
 
 import argparse
+import contextlib
 import os
 import random
 import shutil
@@ -55,12 +56,13 @@ def main() -> None:
             os.execvp("unshare", [*UNSHARE, sys.executable, *sys.argv, "--in-own-namespace"])
     kinds = [name for name in options.only if options.in_own_namespace or name not in NEED_MOUNTS]
     rows = []
-    with private_directory() as directory:
+    with private_directory() as directory, contextlib.ExitStack() as mounts:
         disk = directory / "disk"
         disk.mkdir()
         os.environ["FREERIDE_STATE_DIR"] = str(disk / "state")
         if options.in_own_namespace:
             subprocess.run(_mount_tmpfs(disk, "256m"), check=True)
+            mounts.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
             subprocess.run(_mount_tmpfs("/dev/shm", "8m"), check=True)
         with Arena(disk, options.seed) as arena:
             for name in _in_shuffled_rounds(kinds, options.faults, arena.random):
@@ -72,8 +74,6 @@ def main() -> None:
                 rows.append({"fault": name, "complaint": complaint})
                 common.say(f"{len(rows)}. {name}: {complaint or 'no harm'} ({time.monotonic() - start_s:.1f} s)")
             blocks = arena.training.blocks
-        if options.in_own_namespace:
-            subprocess.run(["umount", "--lazy", disk], check=True)
     failed = [row for row in rows if row["complaint"]]
     left_out = sorted(set(options.only) - set(kinds))
     if options.json:
