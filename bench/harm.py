@@ -58,11 +58,12 @@ def _kill_agent_while_held(agent: Child, client: Client, task_id: str) -> dict[s
         time.sleep(0.05)
     process = psutil.Process(task["pid"])
     page = Page(Paths.from_environment().page(task["device"]))
-    deadline_s = time.monotonic() + HELD_TIMEOUT_S
-    while not _is_held_with_work_queued(page):
-        if time.monotonic() > deadline_s:
-            raise FreeRideError(f"the task was not held at the gate within {HELD_TIMEOUT_S} s")
-        time.sleep(0.0005)
+    common.wait_until(
+        lambda: _is_held_with_work_queued(page),
+        lambda: "the task to be held at the gate",
+        every_s=0.0005,
+        patience_s=HELD_TIMEOUT_S,
+    )
     agent.process.kill()
     process.wait(30)
     return {"state": "killed", "reason": None, "attempts": task["attempts"]}

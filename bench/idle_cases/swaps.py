@@ -43,11 +43,10 @@ class Gated(side_task.Run):
         self._page.lend(self._page.epoch, 0)
 
     def output(self) -> str:
-        output = self._task.output()
-        if not psutil.pid_exists(self._task.pid) or psutil.Process(self._task.pid).status() == psutil.STATUS_ZOMBIE:
-            common.say(output[-2000:])
+        if self._task.has_ended():
+            common.say(self._task.output()[-2000:])
             raise FreeRideError("the task ended early")
-        return output
+        return self._task.output()
 
     def swapped_bytes(self) -> int:
         return sum(user.swapped_bytes for user in self._task.slot.gpu_users if user.pid)
