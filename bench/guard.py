@@ -44,10 +44,32 @@ def _order(child: Child, *words: object) -> Any:
     return json.loads(reply)
 
 
+def _end(child: Child) -> None:
+    child.process.kill()
+    child.process.wait()
+
+
+def _second_launch(first: Child, start: Callable[[], Child], gpu: str, fill_the_room: FillTheRoom) -> dict[str, Any]:
+    """Another trainer starts beside the first and jumps: once with no task, and once while tasks hold the memory."""
+    _order(second := start(), "step")
+    size_bytes = _order(second, "jump-bytes")
+    alone = _order(second, "jump", 0)
+    _end(second)
+    with fill_the_room(gpu, functools.partial(_order, first)):
+        _order(second := start(), "step")
+        free_bytes = devices.gpu_memory(gpu).free_bytes  # it shows whether the agent has evicted a task already
+        beside = _order(second, "jump", 0, size_bytes)
+        _end(second)
+    return {
+        "wait_s": beside["seconds"] - alone["seconds"],
+        "losses_identical": beside["loss"] == alone["loss"],
+        "free_before_gib": free_bytes / G,
+    }
+
+
 def _jumps(trainer: Child, gpu: str, fill_the_room: FillTheRoom, count: int) -> dict[str, Any]:
     """Every other jump is one allocation, and the rest come in pieces of 1 GiB."""
     order = functools.partial(_order, trainer)
-    order("step")
     for in_pieces in (0, 1):  # the first jump of each kind compiles
         order("jump", in_pieces)
     alone = [order("jump", in_pieces) for in_pieces in (0, 1)]
@@ -110,7 +132,8 @@ def main() -> None:
                 Child([tasks.PROGRAMS, kind], variables | {"CUDA_VISIBLE_DEVICES": gpus[0]}, talks=True)
             )
 
-        trainers = {name: start(name.split(",")[0], guard | TRAINERS[name]) for name in options.trainers}
+        starts = {name: functools.partial(start, name.split(",")[0], guard | TRAINERS[name]) for name in TRAINERS}
+        trainers = {name: starts[name]() for name in options.trainers}
         pairs = 0 if options.only_jumps else PROCESS_PAIRS
         guarded = [start("torch", guard) for _ in range(pairs)]
         plain = [start("torch", {}) for _ in range(pairs)]
@@ -121,13 +144,13 @@ def main() -> None:
             report = {"iteration": _iteration_cost(guarded, plain), "launch": _order(guarded[0], "launch-cost")}
             common.say(json.dumps(report))
         for child in (*guarded, *plain):
-            child.process.kill()
-            child.process.wait()
+            _end(child)
         for name, trainer in trainers.items():
-            report[name] = _jumps(trainer, gpus[0], fill_the_room, options.jumps)
+            _order(trainer, "step")  # so that it has its context
+            second_launch = _second_launch(trainer, starts[name], gpus[0], fill_the_room)
+            report[name] = _jumps(trainer, gpus[0], fill_the_room, options.jumps) | {"second_launch": second_launch}
             common.say(f"{name}: {report[name]}")
-            trainer.process.kill()  # a refused pool may keep what it could get
-            trainer.process.wait()
+            _end(trainer)  # a refused pool may keep what it could get
     if options.json:
         common.print_json(report)
     else:

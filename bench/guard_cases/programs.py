@@ -165,9 +165,11 @@ def jump_bytes() -> int:
     return (free_bytes() - G) // JUMP_GRAIN_BYTES * JUMP_GRAIN_BYTES
 
 
-def jump(trainer: Any, in_pieces: str) -> dict[str, Any]:
-    whole_gib, rest_bytes = divmod(jump_bytes(), G)
-    sizes = [G] * (whole_gib - 1) + [G + rest_bytes] if int(in_pieces) else [jump_bytes()]
+def jump(trainer: Any, in_pieces: str, given_bytes: str | None = None) -> dict[str, Any]:
+    """A trainer that starts beside tasks cannot see how much is free without them, so it is told."""
+    total_bytes = int(given_bytes or jump_bytes())
+    whole_gib, rest_bytes = divmod(total_bytes, G)
+    sizes = [G] * (whole_gib - 1) + [G + rest_bytes] if int(in_pieces) else [total_bytes]
     start_s = time.perf_counter()
     held = [trainer.take(size_bytes) for size_bytes in sizes]
     seconds = time.perf_counter() - start_s
@@ -200,6 +202,7 @@ def serve(trainer: Any) -> None:
         "iterate": hooks.iterate,
         "leave": hooks.leave,
         "step": lambda: trainer.step([]),
+        "jump-bytes": jump_bytes,
         "jump": functools.partial(jump, trainer),
         "too-large": lambda: is_refused(trainer),
         "time": lambda: timed(trainer),
