@@ -5,8 +5,9 @@
   swap              that task's swap beside a pinned copy and the driver's checkpoint, and what being swappable costs
   unused            the task's speed with no trainer
 
-Sizes are for a card of 80 GiB, and are scaled to the one that is there. The first kernel's lateness is the time from
-the end of a wait until one small kernel has finished, less the median of that time with no FreeRide.
+Sizes are for a card of 80 GiB. On a smaller one they shrink with it, and on a larger one the peak grows, to leave as
+little. The first kernel's lateness is the time from the end of a wait until one small kernel has finished, less the
+median of that time with no FreeRide.
 
 Example: python bench/idle_time.py --cases rl-torch --rounds 1 --cycles 3 --out report.json
 """
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import common
-from idle_cases import swaps, table, unused, waits
+from idle_cases import side_task, swaps, table, unused, waits
 from pipeline_cases.results import Results
 
 from freeride.errors import FreeRideError
@@ -53,8 +54,10 @@ def _parse_options() -> argparse.Namespace:
 
 
 def _rows(case: str, gpu: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    total_bytes = devices.gpu_memory(gpu).total_bytes
+
     def scaled_bytes(gib: int) -> int:
-        return devices.gpu_memory(gpu).total_bytes * gib // CARD_GIB
+        return min(gib * side_task.G, total_bytes * gib // CARD_GIB)
 
     pairs = max(2, options.rounds or 3)
     if case == "unused":
@@ -74,7 +77,7 @@ def _rows(case: str, gpu: str, options: argparse.Namespace) -> Iterator[dict[str
                 short_waits=0,
                 timing_s=options.timing,
                 agent_options=(*agent_options, "--lend-memory"),
-                peak_bytes=scaled_bytes(PEAK_GIB),
+                peak_bytes=total_bytes - scaled_bytes(CARD_GIB - PEAK_GIB),
                 cached_bytes=scaled_bytes(CACHED_GIB),
                 task_bytes=scaled_bytes(TASK_GIB),
             )
