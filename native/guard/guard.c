@@ -14,8 +14,6 @@
 #define TRY_EVERY_US 4000u
 /* The driver may hand memory out again a little after its process has gone. */
 #define FREEING_NS 150000000u
-/* A trainer that asks again this soon is growing piece by piece, so it gets everything at once. */
-#define STILL_GROWING_NS 1000000000u
 /* It is renewed at each try. */
 #define SWAP_LEASE_NS 100000000u
 
@@ -165,7 +163,7 @@ static bool may_fit(const guard_request *request) {
 /* Returns whether a try is due, whatever the driver shows as free: a pool may have the rest in its cache. */
 static bool follow_the_leaving(guard_request *request, uint64_t now_ns) {
     if (is_anyone_leaving(request->page)) {
-        request->page->memory_wanted_until_ns = now_ns + STILL_GROWING_NS;
+        request->page->memory_wanted_until_ns = now_ns + FR_STILL_GROWING_NS;
         request->freed_ns = 0;
         return false;
     }

@@ -48,12 +48,15 @@ enum fr_time_slices {
     FR_SLICES_IGNORED, /* the call succeeds, and the GPU takes turns as before */
 };
 
+/* A trainer that asks again this soon is growing piece by piece, so it gets everything at once. */
+#define FR_STILL_GROWING_NS 1000000000u
+
 /* The trainer's guard asks for a task's GPU memory, and the task's supervisor answers. */
 enum fr_memory_request {
     FR_MEMORY_NOT_WANTED,
     FR_MEMORY_WANTED, /* the task is killed */
     FR_MEMORY_GIVEN,
-    FR_MEMORY_SWAP_WANTED, /* it ends as NOT_WANTED, or as WANTED if the swap takes too long */
+    FR_MEMORY_SWAP_WANTED, /* it ends as NOT_WANTED, or as WANTED if the trainer waits too long */
 };
 
 /* Where a task's GPU memory is. The agent begins each move, the gates carry it out in the task's leases, and the

@@ -158,6 +158,8 @@ static uint64_t hold_the_host(enforcer *self, uint64_t now_ns, bool has_a_turn, 
     bool empties_its_queue = now_ns >= stop_queueing_ns && !slot->saving && !fr_is_moving_memory(slot);
     /* A parked task needs no signal, but on a lent core its children do. */
     bool would_run = host == FR_HOST_HELD || (host == FR_HOST_PARKED && self->on_core && tree_size() > 1);
+    /* The guard's lease ends with the first bytes that are enough for it, and the swap should not stop half done. */
+    has_a_turn |= slot->memory_request == FR_MEMORY_SWAP_WANTED;
     bool may_run = !empties_its_queue && (has_a_turn || !(barred || would_run));
     if (may_run || slot->released || host_must_run) {
         if (self->stopped_at_ns) {
@@ -180,7 +182,7 @@ void enforce_leases(fr_page *page, uint32_t owner, bool gated, bool on_core) {
     prctl(PR_SET_TIMERSLACK, 1); /* the default would add 50 us to every close */
     for (;;) {
         uint32_t seen = slot->doorbell;
-        uint64_t now_ns = fr_now_ns(), swap_wake_ns = swapping_advance(slot, now_ns), word = page->word;
+        uint64_t now_ns = fr_now_ns(), swap_wake_ns = swapping_advance(page, slot, now_ns), word = page->word;
         bool holds = fr_owner(word) == owner, barred = fr_is_barred(page, owner, now_ns);
         if (ending_is_asked_for(slot)) kill(getpid(), SIGCHLD); /* wakes the main thread */
         if (holds) {

@@ -5,6 +5,6 @@
 #include "page/page.h"
 
 /* The thread that enforces leases, each time it wakes. Returns when to look again. */
-uint64_t swapping_advance(fr_slot *slot, uint64_t now_ns);
+uint64_t swapping_advance(fr_page *page, fr_slot *slot, uint64_t now_ns);
 
 #endif

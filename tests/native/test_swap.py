@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -78,6 +79,15 @@ print(ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()),
         return int(subprocess.check_output([sys.executable, "-c", source], env=os.environ | guard))
 
 
+@contextlib.contextmanager
+def stranger_holding(size_bytes):
+    with open("gpu/1", "wb") as stranger:
+        stranger.write(size_bytes.to_bytes(8, "little"))
+        stranger.flush()
+        fcntl.flock(stranger, fcntl.LOCK_EX)
+        yield stranger
+
+
 @pytest.fixture
 def rig(stand_in_gpu, paths):
     make_private(paths.live)
@@ -131,6 +141,44 @@ def test_the_guard_has_a_held_task_swapped_and_not_killed(rig):
 
 
 @needs_a_quick_swap
+def test_a_swap_comes_to_its_end_when_the_trainer_needs_only_its_first_bytes(rig, monkeypatch):
+    monkeypatch.setenv("STAND_IN_RELEASE_MS", "60")
+    rig.start("main", 32)
+    rig.page.close()
+    assert rig.trainer_takes(80 * 1024 - 90) == 0
+    eventually(lambda: rig.slot.swap == native.SWAP_OUT or is_gone(rig.task.pid))
+    assert not is_gone(rig.task.pid)
+    rig.swap_in()
+    assert rig.finishes_rightly()
+
+
+@needs_a_quick_swap
+def test_a_slow_swap_is_not_killed_once_the_trainer_has_found_its_memory_elsewhere(rig):
+    Path("keep-capturing").touch()
+    rig.start("main", 32, first_line="capturing")
+    rig.page.close()
+    with stranger_holding(G) as stranger, ThreadPoolExecutor() as threads:
+        answer = threads.submit(rig.trainer_takes, 79 * 1024)
+        eventually(lambda: rig.slot.swap == native.SWAP_LEAVING)
+        stranger.close()
+        assert answer.result() == 0
+    eventually(lambda: rig.slot.memory_request != native.MEMORY_SWAP_WANTED)
+    assert rig.slot.memory_request == native.MEMORY_NOT_WANTED
+    Path("keep-capturing").unlink()
+    rig.lend()
+    rig.swap_in()
+    assert rig.finishes_rightly()
+
+
+@needs_a_quick_swap
+def test_a_swap_that_keeps_the_trainer_waiting_ends_in_a_kill(rig):
+    Path("keep-capturing").touch()
+    rig.start("main", 32, first_line="capturing")
+    assert rig.trainer_takes(80 * 1024 - 10) == 0
+    eventually(lambda: is_gone(rig.task.pid))
+
+
+@needs_a_quick_swap
 def test_shared_memory_stays_and_the_guard_kills_for_it_only_if_it_must(rig):
     rig.start("main", 32, "exports")
     assert rig.trainer_takes(80 * 1024 - 20) == 0
@@ -151,10 +199,7 @@ def test_a_task_that_cannot_be_swapped_is_killed_for_the_trainer(rig, obstacle):
 def test_a_return_that_finds_no_room_loses_nothing(rig):
     rig.start("main", 32)
     rig.swap_out()
-    with open("gpu/1", "wb") as stranger:
-        stranger.write((80 * G - 50 * M).to_bytes(8, "little"))
-        stranger.flush()
-        fcntl.flock(stranger, fcntl.LOCK_EX)
+    with stranger_holding(80 * G - 50 * M):
         rig.move(native.SWAP_OUT, native.SWAP_RETURNING)
         eventually(lambda: rig.slot.swap == native.SWAP_OUT)
         assert rig.on_the_gpu_bytes() == 0

@@ -44,9 +44,11 @@ int cuMemCreate(uint64_t *handle, size_t bytes, void *kind, uint64_t flags) {
     return ftruncate(handles[*handle].file = memfd_create("gpu", MFD_CLOEXEC), bytes);
 }
 
+/* A real release takes time, so a swap frees its memory bit by bit. STAND_IN_RELEASE_MS says how long. */
 int cuMemRelease(uint64_t handle) {
     if (!is_live(handle)) return INVALID;
     if (--handles[handle].references) return 0;
+    usleep(atoi(getenv("STAND_IN_RELEASE_MS") ?: "0") * 1000);
     close(handles[handle].file);
     return take_locked(-handles[handle].bytes);
 }
