@@ -19,7 +19,7 @@ from freeride.errors import FreeRideError
 from freeride.system import task_environment
 from freeride.system.paths import make_private
 from freeride.system.processes import Child
-from idle_cases import side_task
+from idle_cases import fine_tuning, side_task
 
 YARDSTICKS = str(Path(__file__).with_name("yardsticks.py"))
 OWNER = 1
@@ -33,7 +33,7 @@ class Gated(side_task.Run):
     def __init__(self, page: Page, task: Supervised) -> None:
         self._page = page
         self._task = task
-        task.slot.host, task.slot.swap_room_bytes = native.HOST_HELD, psutil.virtual_memory().available
+        task.slot.host = native.HOST_HELD
         page.fields.run_queue = OWNER
         self._lend()
 
@@ -48,10 +48,28 @@ class Gated(side_task.Run):
             raise FreeRideError("the task ended early")
         return self._task.output()
 
-    def swapped_bytes(self) -> int:
-        return sum(user.swapped_bytes for user in self._task.slot.gpu_users if user.pid)
+    def give_room_on_the_host(self) -> None:
+        self._task.slot.swap_room_bytes = psutil.virtual_memory().available
 
-    def move(self, start: int, under_way: int, end: int) -> float:
+    def wait_until_pinned(self) -> float:
+        """Returns the seconds that it took."""
+        users, start_s = self._task.slot.gpu_users, time.perf_counter()
+        common.wait_until(
+            lambda: all(user.pinned_bytes >= user.swappable_bytes for user in users),
+            lambda: "the host's memory to be pinned, for which twice the task's size must be free",
+        )
+        return time.perf_counter() - start_s
+
+    def swap(self) -> tuple[float, float, int]:
+        """The seconds out and in, and the bytes."""
+        out_s = self._move(native.SWAP_NONE, native.SWAP_LEAVING, native.SWAP_OUT)
+        if not (swapped_bytes := sum(user.swapped_bytes for user in self._task.slot.gpu_users if user.pid)):
+            raise FreeRideError("none of the task's memory is swappable")
+        in_s = self._move(native.SWAP_OUT, native.SWAP_RETURNING, native.SWAP_NONE)
+        common.say(f"{swapped_bytes / side_task.G:.1f} GiB out in {out_s:.3f} s, and back in {in_s:.3f} s")
+        return out_s, in_s, swapped_bytes
+
+    def _move(self, start: int, under_way: int, end: int) -> float:
         """Returns the seconds that it took. A swap out first finishes the work that the task has queued."""
         slot, start_s = self._task.slot, time.perf_counter()
         self._page.swap(OWNER, start, under_way)
@@ -88,18 +106,21 @@ def time_swaps(gpu: str, size_bytes: int, count: int) -> dict[str, Any]:
     out_s, in_s = [], []
     with _gated(gpu, size_bytes, swappable=True) as task:
         task.wait_for_step(side_task.WARM_STEPS)
+        task.give_room_on_the_host()
+        unpinned_out_s, unpinned_in_s, swapped_bytes = task.swap()
+        pinning_s = task.wait_until_pinned()
         for _ in range(count):
-            out_s.append(task.move(native.SWAP_NONE, native.SWAP_LEAVING, native.SWAP_OUT))
-            if not (swapped_bytes := task.swapped_bytes()):
-                raise FreeRideError("none of the task's memory is swappable")
-            in_s.append(task.move(native.SWAP_OUT, native.SWAP_RETURNING, native.SWAP_NONE))
-            common.say(f"{swapped_bytes / side_task.G:.1f} GiB out in {out_s[-1]:.3f} s, and back in {in_s[-1]:.3f} s")
             task.wait_for_step(len(task.steps()) + side_task.WARM_STEPS)
+            one_out_s, one_in_s, swapped_bytes = task.swap()
+            out_s.append(one_out_s)
+            in_s.append(one_in_s)
+        task.wait_for_step(len(task.steps()) + fine_tuning.CHECKSUM_EVERY)
         steps = task.steps()
     with side_task.leaving_it_empty(gpu):
         pinned = _yardstick(gpu, "pinned", swapped_bytes, 3)
     common.say(f"a pinned copy: {pinned}")
     row = {"swapped_bytes": swapped_bytes, "out_s": out_s, "in_s": in_s, "pinned": pinned}
+    row |= {"before_pinning": {"out_s": unpinned_out_s, "in_s": unpinned_in_s}, "pinning_s": pinning_s}
     row["out_ratio"] = statistics.fmean(out_s) / pinned["out_s"]
     row["in_ratio"] = statistics.fmean(in_s) / pinned["in_s"]
     with side_task.free(gpu, size_bytes) as alone:
@@ -113,10 +134,13 @@ def time_swaps(gpu: str, size_bytes: int, count: int) -> dict[str, Any]:
 
 
 def time_being_swappable(gpu: str, size_bytes: int, rounds: int, timing_s: float) -> dict[str, Any]:
-    """Both are gated. Processes differ among themselves, so the interval is over pairs of them."""
+    """Both are gated, and the pinning is over. Processes differ, so the interval is over pairs of them."""
 
     def step_s(*, swappable: bool) -> float:
         with _gated(gpu, size_bytes, swappable=swappable) as task:
+            task.give_room_on_the_host()
+            task.wait_for_step(side_task.WARM_STEPS)
+            task.wait_until_pinned()
             found_s = task.time_steps(timing_s)
         common.say(f"a step takes {found_s * 1e3:.2f} ms when {'' if swappable else 'not '}swappable")
         return found_s

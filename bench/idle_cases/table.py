@@ -25,11 +25,12 @@ def _waits(row: dict[str, Any]) -> list[str]:
 
 
 def _swap(row: dict[str, Any]) -> list[str]:
-    pinned, driver = row["pinned"], row["driver_checkpoint"]
+    pinned, early, driver = row["pinned"], row["before_pinning"], row["driver_checkpoint"]
     by_driver = f"{driver['out_s']:.1f} s and {driver['in_s']:.1f} s" if driver else row["driver_checkpoint_error"]
     return [
         f"{row['swapped_bytes'] / G:.1f} GiB out in {row['out_ratio']:.2f} × and back in {row['in_ratio']:.2f} ×"
         f" a pinned copy's {pinned['out_s']:.2f} s and {pinned['in_s']:.2f} s",
+        f"{early['out_s']:.2f} s and {early['in_s']:.2f} s before the pinning, which takes {row['pinning_s']:.1f} s",
         f"the driver's checkpoint: {by_driver}",
     ]
 

@@ -100,6 +100,7 @@ class TaskProcess:
             swap=swap,
             swappable_bytes=swappable_bytes,
             swapped_bytes=sum(user.swapped_bytes for user in users),
+            pinned_bytes=sum(user.pinned_bytes for user in users),
             swap_failure=SWAP_FAILURES.get(slot.swap_failure),
         )
 

@@ -7,7 +7,7 @@ from ctypes import c_bool, c_int64, c_uint32, c_uint64, c_void_p
 from freeride.errors import FreeRideError
 from freeride.system import binaries
 
-PAGE_VERSION = 5
+PAGE_VERSION = 6
 PAGE_BYTES = 131072
 SLOTS = 8
 BUBBLE_RING = 256
@@ -46,7 +46,7 @@ class IterationFields(ctypes.Structure):
 
 
 class GpuUserFields(ctypes.Structure):
-    _fields_ = _fields(c_uint64, "pid bytes swappable_bytes swapped_bytes")
+    _fields_ = _fields(c_uint64, "pid bytes swappable_bytes swapped_bytes pinned_bytes")
 
 
 class ProgramFields(ctypes.Structure):

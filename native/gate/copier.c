@@ -4,7 +4,8 @@
 #include <string.h>
 
 #define WORKERS 8u
-#define BUFFER_BYTES ((size_t)8 << 20)
+#define WORKERS_IF_ALL_IS_PINNED 3u /* enough that the link never waits */
+#define BUFFER_BYTES ((size_t)8 << 20) /* it divides what host_copy.c pins at a time */
 
 typedef struct {
     CUstream stream;
@@ -16,7 +17,7 @@ static worker workers[WORKERS];
 static struct {
     enum copier_direction direction;
     CUdeviceptr on_gpu;
-    char *on_host;
+    host_copy on_host;
     size_t bytes;
     bool (*stops)(void);
     _Atomic size_t taken_bytes;
@@ -35,17 +36,19 @@ bool copier_prepare(void) {
 }
 
 static bool copy_a_part(const worker *self, size_t offset, size_t bytes) {
+    char *on_host = job.on_host.memory + offset;
+    char *pinned = offset < job.on_host.pinned_bytes ? on_host : self->buffer;
     CUresult result;
     if (job.direction == COPIER_TO_GPU) {
-        memcpy(self->buffer, job.on_host + offset, bytes);
+        if (pinned != on_host) memcpy(pinned, on_host, bytes);
         result = DRIVER(cuMemcpyHtoDAsync_v2, (CUdeviceptr, const void *, size_t, CUstream), job.on_gpu + offset,
-                        self->buffer, bytes, self->stream);
+                        pinned, bytes, self->stream);
     } else {
-        result = DRIVER(cuMemcpyDtoHAsync_v2, (void *, CUdeviceptr, size_t, CUstream), self->buffer,
-                        job.on_gpu + offset, bytes, self->stream);
+        result = DRIVER(cuMemcpyDtoHAsync_v2, (void *, CUdeviceptr, size_t, CUstream), pinned, job.on_gpu + offset,
+                        bytes, self->stream);
     }
     if (result != CUDA_SUCCESS || DRIVER(cuStreamSynchronize, (CUstream), self->stream)) return false;
-    if (job.direction == COPIER_TO_HOST) memcpy(job.on_host + offset, self->buffer, bytes);
+    if (job.direction == COPIER_TO_HOST && pinned != on_host) memcpy(on_host, pinned, bytes);
     return true;
 }
 
@@ -58,12 +61,13 @@ static void *work(void *self) {
     return NULL;
 }
 
-bool copier_copy(enum copier_direction direction, CUdeviceptr on_gpu, char *on_host, size_t bytes,
+bool copier_copy(enum copier_direction direction, CUdeviceptr on_gpu, host_copy on_host, size_t bytes,
                  bool (*stops)(void)) {
     job = (__typeof__(job)){direction, on_gpu, on_host, bytes, stops, 0, false};
     pthread_t threads[WORKERS];
+    unsigned wanted = bytes <= on_host.pinned_bytes ? WORKERS_IF_ALL_IS_PINNED : WORKERS;
     unsigned started = 1; /* this thread is the first */
-    while (started < WORKERS && !pthread_create(&threads[started], NULL, work, &workers[started])) started++;
+    while (started < wanted && !pthread_create(&threads[started], NULL, work, &workers[started])) started++;
     work(&workers[0]);
     while (--started) pthread_join(threads[started], NULL);
     return !job.has_failed;

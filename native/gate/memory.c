@@ -47,7 +47,7 @@ fr_gpu_user *memory_entry(void) {
     for (unsigned pass = 0; !own_entry && pass < 2 * FR_GPU_USERS; pass++) {
         fr_gpu_user *user = &task.slot->gpu_users[pass % FR_GPU_USERS];
         if (!atomic_compare_exchange_strong(&user->pid, &(uint64_t){pass < FR_GPU_USERS ? pid : 0}, pid)) continue;
-        user->bytes = user->swappable_bytes = user->swapped_bytes = 0;
+        user->bytes = user->swappable_bytes = user->swapped_bytes = user->pinned_bytes = 0;
         own_entry = user;
     }
     pthread_mutex_unlock(&lock);

@@ -2,14 +2,17 @@
 
 #include <pthread.h>
 #include <signal.h>
-#include <sys/mman.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "copier.h"
+#include "host_copy.h"
 #include "memory.h"
 #include "pieces.h"
 #include "pool.h"
 #include "task.h"
+
+#define LOOK_AT_THE_HOST_COPY_NS 100000000u
 
 enum door { OPEN, CLOSING, CLOSED };
 
@@ -18,8 +21,10 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static enum door door;
 static int calls, captures;
 
-static bool is_prepared;
-static void *host_copy; /* while the memory is out */
+static pthread_mutex_t pinning_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic int pinning_pauses; /* a mutex alone would let the pinning take it again and again */
+
+static bool is_prepared, is_out;
 static pieces_size out;
 
 bool swap_is_on(void) { return task_find() && task.swaps; }
@@ -53,6 +58,15 @@ bool swap_has_captures(void) {
     return has_any;
 }
 
+void swap_pause_the_pinning(void) {
+    pinning_pauses++;
+    if (!task.swaps) return;
+    pthread_mutex_lock(&pinning_lock);
+    pthread_mutex_unlock(&pinning_lock);
+}
+
+void swap_resume_the_pinning(void) { pinning_pauses--; }
+
 static void hold_the_calls(void) {
     pthread_mutex_lock(&lock);
     door = CLOSING;
@@ -83,8 +97,9 @@ static bool is_called_off(void) {
 }
 
 static bool copy(enum copier_direction direction, bool (*stops)(void)) {
-    CUdeviceptr window = pieces_open_window(out.bytes);
-    bool is_copied = window && copier_copy(direction, window, host_copy, out.bytes, stops);
+    host_copy on_host = host_copy_take(out.bytes);
+    CUdeviceptr window = on_host.memory ? pieces_open_window(out.bytes) : 0;
+    bool is_copied = window && copier_copy(direction, window, on_host, out.bytes, stops);
     if (window) pieces_close_window(window, out.bytes);
     return is_copied;
 }
@@ -96,10 +111,7 @@ static void move_out(fr_gpu_user *user) {
     if (!out.bytes) return;
     user->swapped_bytes = out.bytes;
     if (fr_swapped_bytes(task.slot) > task.slot->swap_room_bytes) give_up(FR_SWAP_FAILED);
-    host_copy = mmap(NULL, out.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (host_copy == MAP_FAILED) give_up(FR_SWAP_FAILED);
-    madvise(host_copy, out.bytes, MADV_HUGEPAGE);
-    madvise(host_copy, out.bytes, MADV_DONTFORK);
+    is_out = true;
     if (!copy(COPIER_TO_HOST, NULL) || !pieces_unmap()) give_up(FR_SWAP_FAILED);
     pieces_release();
     user->bytes -= out.counted_bytes;
@@ -117,28 +129,44 @@ static bool move_in(fr_gpu_user *user) {
         return false;
     }
     if (!pieces_map()) give_up(FR_SWAP_FAILED);
-    munmap(host_copy, out.bytes);
-    host_copy = NULL;
+    host_copy_give_back_the_unpinned();
+    is_out = false;
     user->swapped_bytes = 0;
     return true;
+}
+
+/* Returns when to do so again. */
+static uint64_t fit_the_host_copy(void) {
+    bool unpins = host_copy_has_too_much(), pins = false;
+    if (unpins) hold_the_calls();
+    pthread_mutex_lock(&pinning_lock);
+    if (!pinning_pauses) {
+        if (unpins) host_copy_unpin();
+        else pins = host_copy_pin_more();
+    }
+    pthread_mutex_unlock(&pinning_lock);
+    if (unpins) let_the_calls_go_on();
+    return pins ? 0 : fr_now_ns() + LOOK_AT_THE_HOST_COPY_NS;
 }
 
 static void *keep_swapping(void *unused) {
     fr_slot *slot = task.slot;
     fr_gpu_user *user = memory_entry();
     DRIVER(cuCtxSetCurrent, (CUcontext), pieces_context());
+    DRIVER(cuThreadExchangeStreamCaptureMode, (int *), &(int){CU_STREAM_CAPTURE_MODE_RELAXED});
     for (;;) {
         uint32_t seen = slot->swap_doorbell, swap = slot->swap;
         bool belongs_on_the_gpu = swap == FR_SWAP_NONE || swap == FR_SWAP_RETURNING;
-        if (!belongs_on_the_gpu && !host_copy) {
+        if (!belongs_on_the_gpu && !is_out) {
             hold_the_calls();
             move_out(user);
-        } else if (belongs_on_the_gpu && host_copy && !move_in(user)) {
+        } else if (belongs_on_the_gpu && is_out && !move_in(user)) {
             fr_swap(slot, swap, FR_SWAP_LEAVING);
         }
-        if (swap == FR_SWAP_NONE && !host_copy) let_the_calls_go_on();
-        fr_doorbell_ring(&slot->doorbell);
-        fr_doorbell_wait(&slot->swap_doorbell, seen, FR_FOREVER);
+        bool runs = swap == FR_SWAP_NONE && !is_out;
+        if (runs) let_the_calls_go_on();
+        else fr_doorbell_ring(&slot->doorbell);
+        fr_doorbell_wait(&slot->swap_doorbell, seen, runs ? fit_the_host_copy() : FR_FOREVER);
     }
     return unused;
 }
@@ -147,7 +175,7 @@ static void *keep_swapping(void *unused) {
 static void stop_swapping(void) { task.swaps = false; }
 
 static void prepare(void) {
-    if (!pieces_begin() || !copier_prepare()) return;
+    if (!pieces_begin() || !copier_prepare() || !host_copy_prepare()) return;
     sigset_t all, earlier;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &earlier); /* the program's signals are not for it */
@@ -155,6 +183,7 @@ static void prepare(void) {
     is_prepared = !pthread_create(&thread, NULL, keep_swapping, NULL);
     pthread_sigmask(SIG_SETMASK, &earlier, NULL);
     pthread_atfork(NULL, NULL, stop_swapping);
+    atexit(swap_pause_the_pinning);
 }
 
 bool swap_prepare(void) {

@@ -16,6 +16,9 @@ void swap_count_captures(int change);
 bool swap_has_captures(void);
 /* Between those two, before an allocation. False if this process's memory cannot be swapped. */
 bool swap_prepare(void);
+/* These two go around a call that may end the context, in which another thread pins host memory. */
+void swap_pause_the_pinning(void);
+void swap_resume_the_pinning(void);
 /* The program needs something that only the driver's own allocations have, so it is started again with those. */
 _Noreturn void swap_start_again_without(void);
 

@@ -97,8 +97,11 @@ WRAP_SINCE(13030, cuStreamBeginRecaptureToGraph, , _ptsz, ANY, COUNTING_CAPTURES
 WRAP_SINCE(10000, cuStreamEndCapture, , _ptsz, ANY, COUNTING_CAPTURES);
 WRAP_SINCE(13010, cuStreamEndCaptureToCig, , _ptsz, ANY, COUNTING_CAPTURES);
 
-#define ENDS_OUR_CONTEXT_IF(condition) \
-    UNSWAPPED(result = real ALL; if (result == CUDA_SUCCESS && (condition)) pool_end_with_the_context();)
+#define ENDS_OUR_CONTEXT_IF(condition)                                                \
+    UNSWAPPED(swap_pause_the_pinning();                                               \
+              result = real ALL;                                                      \
+              if (result == CUDA_SUCCESS && (condition)) pool_end_with_the_context(); \
+              swap_resume_the_pinning();)
 #define WAS_THE_LAST_RELEASE pieces_context_is_primary() && !driver_has_primary_context((int)a)
 
 WRAP_PLAIN_SINCE(4000, cuCtxDestroy, _v2, ANY, ENDS_OUR_CONTEXT_IF((CUcontext)a == pieces_context()));

@@ -17,7 +17,7 @@
 
 #define FR_EXPORT __attribute__((visibility("default")))
 
-#define FR_PAGE_VERSION 5u
+#define FR_PAGE_VERSION 6u
 #define FR_PAGE_BYTES 131072u
 #define FR_SLOTS 8u
 #define FR_BUBBLE_RING 256u
@@ -100,6 +100,7 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t pid, bytes;
     _Atomic uint64_t swappable_bytes, swapped_bytes; /* on the GPU, and on the host */
+    _Atomic uint64_t pinned_bytes;                   /* on the host, for swaps, whether or not it is swapped */
 } fr_gpu_user;
 
 /* A launched process that uses the GPU. Its guard writes the entry, and holds its lock for as long as it lives. */
@@ -239,6 +240,7 @@ bool fr_supervisor_address(uint32_t supervisor_pid, struct sockaddr_un *address)
 uint64_t fr_gpu_bytes(fr_slot *slot);
 uint64_t fr_swappable_bytes(fr_slot *slot);
 uint64_t fr_swapped_bytes(fr_slot *slot);
+uint64_t fr_pinned_bytes(fr_slot *slot);
 /* Changes the slot's fr_swap if it is still `from`, and wakes all who care. */
 FR_EXPORT bool fr_swap(fr_slot *slot, uint32_t from, uint32_t to);
 /* Sleeps while the doorbell reads `seen`. False if a signal handler ran. */

@@ -43,11 +43,14 @@ static uint64_t tree_bytes(uint64_t limit_bytes) {
 }
 
 int memory_watch_ms(fr_slot *slot, int longest_ms) {
-    if (slot->swap != FR_SWAP_NONE) return longest_ms; /* what a swap takes has a limit of its own */
-    uint64_t limit_bytes = slot->host_limit_bytes;
-    if (!limit_bytes) limit_bytes = UINT64_MAX;
-    uint64_t bytes = tree_bytes(limit_bytes);
+    if (slot->swap != FR_SWAP_NONE) return longest_ms; /* what swaps take has a limit of its own */
+    uint64_t limit_bytes = slot->host_limit_bytes, pinned_bytes = fr_pinned_bytes(slot);
+    if (!limit_bytes) limit_bytes = UINT64_MAX - pinned_bytes;
+    uint64_t bytes = tree_bytes(limit_bytes + pinned_bytes);
     if (slot->swap != FR_SWAP_NONE) return longest_ms;
+    uint64_t later_bytes = fr_pinned_bytes(slot);
+    if (later_bytes > pinned_bytes) pinned_bytes = later_bytes;
+    bytes -= pinned_bytes < bytes ? pinned_bytes : bytes;
     slot->host_bytes = bytes;
     if (bytes > limit_bytes) {
         slot->host_refused_bytes = bytes;
@@ -65,7 +68,7 @@ void memory_forget_the_dead(fr_slot *slot) {
     for (unsigned i = 0; i < FR_GPU_USERS; i++) {
         fr_gpu_user *user = &slot->gpu_users[i];
         if (!is_dead((pid_t)user->pid)) continue;
-        user->bytes = user->swappable_bytes = user->swapped_bytes = 0;
+        user->bytes = user->swappable_bytes = user->swapped_bytes = user->pinned_bytes = 0;
         user->pid = 0;
     }
 }

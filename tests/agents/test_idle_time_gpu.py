@@ -127,6 +127,19 @@ def test_a_swapped_task_ends_as_it_does_alone(rig, gpu, monkeypatch, kind, alloc
     assert_as_alone(rig.finish(), kind, 2)
 
 
+def test_pinned_memory_is_given_back_while_the_task_trains(rig):
+    rig.start("graph", 2)
+    eventually(lambda: rig.slot.gpu_users[0].pinned_bytes >= 2 * G)
+    rig.slot.swap_room_bytes = 3 * G
+    eventually(lambda: rig.slot.gpu_users[0].pinned_bytes == 3 * G // 2)
+    rig.swap_out()  # one part straight to pinned memory, and one through the buffers
+    rig.swap_in()
+    earlier_bytes, rig.slot.swap_room_bytes = rig.host_bytes(), 0
+    eventually(lambda: earlier_bytes - rig.host_bytes() > 1.4 * G)
+    rig.let_it_train()
+    assert_as_alone(rig.finish(), "graph", 2)
+
+
 def test_the_guard_has_a_held_task_swapped_and_not_killed(rig, gpu, paths):
     guard = {"LD_PRELOAD": str(binaries.GUARD_LIBRARY), "FREERIDE_GUARD": str(paths.live)}
     rig.start("plain", 6)

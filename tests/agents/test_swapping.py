@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from freeride.agents.memory_loans import MemoryLoans, Unused
 from freeride.agents.policy import events
 from freeride.agents.policy.long_waits import WAITS_KEPT, LongWaits
+from freeride.agents.policy.memory import LEAST_BYTES
 from freeride.agents.policy.model import Haste, Swap, Trainer, Usage
 from freeride.store.records import Memory, State
 from tests.agents.played_node import GPU, G, Node, S
@@ -79,6 +80,18 @@ def test_what_a_swap_cannot_save_is_evicted(obstacle):
     node.settle(is_guarded=obstacle != "no guard")
     node.settle(room_bytes=-HEADROOM_BYTES if obstacle == "not even its context fits" else 10 * G)
     assert node.ended == {"a": Haste.NOW}
+
+
+@pytest.mark.parametrize(
+    ("pinned_gib", "free_gib", "room_gib"), [(0, 100, 100), (20, 80, 100), (30, 5, 35), (30, -1, 0), (20, 5, 0)]
+)
+def test_what_a_task_has_pinned_is_a_part_of_the_room_for_its_swaps(pinned_gib, free_gib, room_gib):
+    node = SwappingNode()
+    node.runs("a", 30)
+    node.usages["a"] = dataclasses.replace(node.usages["a"], pinned_bytes=pinned_gib * G)
+    node.host_room_bytes = free_gib * G + LEAST_BYTES[Memory.HOST]
+    node.settle()
+    assert [task.run.swap_room_bytes for task in node.scheduler.placed_tasks] == [room_gib * G]
 
 
 def test_a_swapped_task_keeps_its_context_in_the_headroom_of_a_guarded_trainer():

@@ -64,6 +64,10 @@ class Rig:
     def on_the_gpu_bytes(self):
         return int.from_bytes(Path(f"gpu/{self.task.pid}").read_bytes(), "little")
 
+    def host_bytes(self):
+        memory = psutil.Process(self.task.pid).memory_info()
+        return memory.rss - memory.shared
+
     def finishes_rightly(self):
         Path("finish").touch()
         self.lend()
@@ -95,24 +99,53 @@ def rig(stand_in_gpu, paths):
         yield Rig(Page.create(paths.page(stand_in_gpu)), paths.live, stack)
 
 
-def test_memory_of_every_kind_goes_to_the_host_and_comes_back(rig):
+def test_memory_of_every_kind_goes_to_the_host_and_comes_back(rig, monkeypatch):
+    monkeypatch.setenv("STAND_IN_PINNING_MS", "-1")
     rig.start("main", 32)
-    process = psutil.Process(rig.task.pid)
-
-    def host_bytes():
-        return process.memory_info().rss - process.memory_info().shared
-
     rig.swap_out()
     assert (rig.on_the_gpu_bytes(), rig.user.bytes, rig.user.swappable_bytes) == (0, 0, 0)
     assert rig.user.swapped_bytes in (96 * M, 100 * M)  # with or without a temporary
     eventually(lambda: is_stopped(rig.task.pid))
     assert rig.page.owner == native.NOBODY
-    while_out_bytes = host_bytes()
+    while_out_bytes = rig.host_bytes()
 
     rig.swap_in()
     assert rig.on_the_gpu_bytes() >= 96 * M and rig.user.bytes >= 96 * M and rig.user.swapped_bytes == 0
-    assert while_out_bytes - host_bytes() > 80 * M
+    assert while_out_bytes - rig.host_bytes() > 80 * M
     assert rig.finishes_rightly()
+
+
+def test_host_memory_is_pinned_ahead_and_given_back_as_its_room_shrinks(rig):
+    def shrink_the_room(room_bytes, pinned_bytes):
+        earlier_bytes, rig.slot.swap_room_bytes = rig.host_bytes(), room_bytes
+        eventually(lambda: rig.user.pinned_bytes == pinned_bytes)
+        assert earlier_bytes - rig.host_bytes() > 60 * M
+
+    rig.start("main", 32)
+    eventually(lambda: rig.user.pinned_bytes == 128 * M)
+    rig.swap_out()
+    rig.swap_in()
+    assert rig.user.pinned_bytes == 128 * M
+
+    shrink_the_room(150 * M, 64 * M)
+    rig.swap_out()  # one part straight to pinned memory, and one through the buffers
+    rig.swap_in()
+    assert rig.user.pinned_bytes == 64 * M
+
+    shrink_the_room(0, 0)
+    assert rig.finishes_rightly()
+
+
+def test_pinned_memory_does_not_count_against_the_tasks_own_limit(rig):
+    rig.start("main", 32)
+    rig.slot.swap_room_bytes = 0
+    eventually(lambda: rig.user.pinned_bytes == 0)
+    rig.slot.host_limit_bytes = psutil.Process(rig.task.pid).memory_info().rss + 50 * M
+    rig.slot.swap_room_bytes = G
+    eventually(lambda: rig.user.pinned_bytes == 128 * M)
+    rig.slot.host_bytes = 0
+    eventually(lambda: rig.slot.host_bytes)
+    assert not rig.slot.host_refused_bytes and not is_gone(rig.task.pid)
 
 
 def test_a_task_is_right_whenever_its_swaps_begin_and_are_called_off(rig):
@@ -222,3 +255,11 @@ def test_a_swap_waits_for_the_end_of_a_capture(rig):
 def test_plain_allocations_go_with_their_context(rig):
     rig.start("resets_its_context")
     assert (rig.on_the_gpu_bytes(), rig.user.swappable_bytes) == (0, 0)
+
+
+def test_a_context_ends_only_between_two_pinnings_and_what_was_pinned_is_given_back(rig, monkeypatch):
+    monkeypatch.setenv("STAND_IN_PINNING_MS", "1000")
+    rig.start("resets_its_context", 0.5)
+    assert rig.user.pinned_bytes == 32 * M
+    eventually(lambda: rig.user.pinned_bytes == 0)
+    assert not is_gone(rig.task.pid)

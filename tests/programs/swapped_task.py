@@ -120,9 +120,10 @@ def shares_a_plain_allocation():
     print("shared", flush=True)
 
 
-def resets_its_context():
+def resets_its_context(after_s=0):
     call("cuDevicePrimaryCtxRetain", byref(c_void_p()), 0)
     plain(64 * MIB)
+    time.sleep(float(after_s))
     call("cuDevicePrimaryCtxReset_v2", 0)
     print("ready", flush=True)
     time.sleep(1000)

@@ -217,7 +217,17 @@ int cuCtxSynchronize(void) {
 int cuCtxGetCurrent(void **context) { return *context = streams, 0; }
 int cuStreamGetCtx(void *handle, void **context) { return cuCtxGetCurrent(context); }
 int cuCtxGetId(void *context, unsigned long long *id) { return *id = 1, 0; }
-int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) { return 0; }
+/* The gate's page is registered with flags, and memory for swaps without. STAND_IN_PINNING_MS makes that slow, and a
+ * negative number makes it fail. A context that ends meanwhile crashes. */
+static _Atomic int is_pinning;
+int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) {
+    int length_ms = flags ? 0 : atoi(getenv("STAND_IN_PINNING_MS") ?: "0");
+    if (length_ms <= 0) return length_ms ? OUT_OF_MEMORY : 0;
+    is_pinning = 1;
+    usleep(length_ms * 1000);
+    return is_pinning = 0;
+}
+int cuMemHostUnregister(void *memory) { return 0; }
 int cuMemHostGetDevicePointer_v2(void **on_device, void *memory, unsigned flags) { return *on_device = memory, 0; }
 
 int cuInit(unsigned flags) { return 0; }
@@ -248,7 +258,10 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     has_primary_context |= !result;
     return result;
 }
-int cuDevicePrimaryCtxReset_v2(int device) { return has_primary_context = 0; }
+int cuDevicePrimaryCtxReset_v2(int device) {
+    if (is_pinning) abort();
+    return has_primary_context = 0;
+}
 int cuModuleLoadData(void **module, const void *image) { return take_for("module"); }
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, void *status) {

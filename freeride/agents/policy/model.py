@@ -77,6 +77,7 @@ class Usage:
     swap: Swap = Swap.NONE
     swappable_bytes: int = 0  # a part of what it uses on the GPU
     swapped_bytes: int = 0  # on the host, and no part of what it uses on either
+    pinned_bytes: int = 0  # on the host for swaps, and no part of what it uses either
     swap_failure: str | None = None  # for which its supervisor kills it
 
 

@@ -43,20 +43,28 @@ def swap_in(task: Task) -> SwapIn:
     return SwapIn(task)
 
 
+def _missing_host_bytes(usage: Usage) -> int:
+    return max(0, usage.swappable_bytes - usage.pinned_bytes)
+
+
 def share_the_host(tasks: Sequence[Task], spare_bytes: int) -> None:
-    """Sets how much host memory a swap of each may take: what it needs now, and an even part of the rest."""
-    spare_bytes -= sum(task.placed.usage.swappable_bytes for task in tasks if task.placed.usage.swap is Swap.LEAVING)
+    """Sets how much host memory the swaps of each may take: what it needs or holds now, and an even part of the rest.
+
+    A task gives back what it has pinned as that room shrinks.
+    """
+    usages = [task.placed.usage for task in tasks]
+    spare_bytes -= sum(_missing_host_bytes(usage) for usage in usages if usage.swap is Swap.LEAVING)
     provided = []
     for task in sorted(tasks, key=lambda task: -task.priority):
         run = task.placed
         if run.usage.swap is not Swap.NONE:
             continue
         run.swap_room_bytes = 0
-        if run.swaps and run.usage.swappable_bytes < spare_bytes:
-            spare_bytes -= run.usage.swappable_bytes
+        if run.swaps and _missing_host_bytes(run.usage) < spare_bytes:
+            spare_bytes -= _missing_host_bytes(run.usage)
             provided.append(run)
     for run in provided:
-        run.swap_room_bytes = run.usage.swappable_bytes + spare_bytes // len(provided)
+        run.swap_room_bytes = run.usage.pinned_bytes + _missing_host_bytes(run.usage) + spare_bytes // len(provided)
 
 
 def crowded_out(pool: Pool) -> list[Task]:
