@@ -11,6 +11,8 @@ from freeride.bus.page import Bubble, Page
 WAITS_COMPARED = 8
 # A trainer reports its cache once a bubble has lasted a third of this.
 MEASURED_AFTER_NS = 750_000_000
+# By then the trainer has released its cache, and NVML shows that.
+RELEASED_AFTER_NS = 500_000_000
 
 
 class Unused(NamedTuple):
@@ -24,6 +26,7 @@ class Unused(NamedTuple):
 class _Loan:
     epoch: int
     wanted_bytes: int
+    began_ns: int
     until_ns: int
 
 
@@ -32,6 +35,7 @@ class MemoryLoans:
         page.fields.watches_cache, page.fields.cache_wanted_epoch = 1, 0
         self.lent_bytes = 0
         self._page = page
+        self._wanted_bytes = 0
         self._waits = LongWaits()
         self._bubble_count = page.fields.bubble_count
         self._lendable: deque[tuple[int, int]] = deque(maxlen=WAITS_COMPARED)  # an epoch, and the bytes in that wait
@@ -44,9 +48,18 @@ class MemoryLoans:
         most_bytes = max((size_bytes for _, size_bytes in self._lendable), default=0)
         return max(self.lent_bytes, most_bytes if self._waits.ever_pays() else 0)
 
+    def is_due(self, now_ns: int) -> bool:
+        """Whether a loan is beginning or ending, so that the next look should not wait."""
+        if loan := self._loan:
+            return not loan.began_ns + RELEASED_AFTER_NS <= now_ns < loan.until_ns
+        return self._ended is not None or self._pays(now_ns, self._page.open_bubble())
+
+    def _pays(self, now_ns: int, bubble: Bubble | None) -> bool:
+        return bool(self._wanted_bytes and bubble and self._waits.pays(now_ns - bubble.open_ns, self._wanted_bytes))
+
     def look(self, now_ns: int, unused: Unused | None, wanted_bytes: int) -> None:
         """`wanted_bytes` is the size of a task that waits for a loan, or 0."""
-        page = self._page
+        page, self._wanted_bytes = self._page, wanted_bytes
         earlier, self._bubble_count = self._bubble_count, page.fields.bubble_count
         for closed in page.bubbles_since(earlier)[: self._bubble_count - earlier]:
             self._waits.record(closed.close_ns - closed.open_ns)
@@ -58,9 +71,9 @@ class MemoryLoans:
             return
         if bubble is None:
             return
-        if wanted_bytes and not loan and self._waits.pays(waited_ns := now_ns - bubble.open_ns, wanted_bytes):
-            until_ns = now_ns + self._waits.left_ns(waited_ns) - self._waits.swap_ns(wanted_bytes)
-            self._loan = _Loan(bubble.epoch, wanted_bytes, until_ns)
+        if not loan and self._pays(now_ns, bubble):
+            until_ns = now_ns + self._waits.left_ns(now_ns - bubble.open_ns) - self._waits.swap_ns(wanted_bytes)
+            self._loan = _Loan(bubble.epoch, wanted_bytes, now_ns, until_ns)
             page.fields.cache_wanted_epoch = bubble.epoch
         if unused and unused.at_ns > bubble.open_ns:
             self._measure(bubble, unused)

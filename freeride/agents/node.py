@@ -26,6 +26,7 @@ from freeride.system import devices, host_memory
 
 POLL_INTERVAL_S = 0.25
 SILENCE_INTERVAL_S = 0.02
+LOAN_INTERVAL_S = 0.04
 SCAN_INTERVAL_S = 1.0
 SAVE_PROGRESS_EVERY_S = 30.0
 
@@ -95,7 +96,16 @@ class Node:
             for core, core_watch in self._core_watches.items():
                 core_watch.look(has_tasks=bool(self.scheduler.devices[core].tasks))
             self.poll()
-            await asyncio.sleep(POLL_INTERVAL_S)
+            await self._rest()
+
+    async def _rest(self) -> None:
+        """Until the next poll, which a loan of memory may bring forward."""
+        loans = [watch.loans for watch in self.watches.values() if watch.loans]
+        parts = round(POLL_INTERVAL_S / LOAN_INTERVAL_S) if loans else 1
+        for _ in range(parts):
+            await asyncio.sleep(POLL_INTERVAL_S / parts)
+            if any(each.is_due(monotonic_ns()) for each in loans):
+                return
 
     async def _read_the_gpu(self, watch: GpuWatch, processes: list[TaskProcess]) -> None:
         reading = await asyncio.to_thread(watch.read, processes)

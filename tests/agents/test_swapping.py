@@ -234,6 +234,18 @@ def test_a_waits_forecast_follows_how_long_it_has_lasted():
     assert not waits.pays(3 * S, 25 * G)
 
 
+def test_among_short_waits_only_one_that_has_outlasted_them_is_taken_for_long():
+    waits = LongWaits()
+    for _ in range(3):
+        for length_ns in [S // 20] * 100 + [20 * S]:
+            waits.record(length_ns)
+    assert not waits.pays(0, G) and not waits.pays(S // 20, G) and waits.pays(S // 10, G)
+    assert waits.ever_pays()
+    waits.record(20 * S)
+    waits.record(20 * S)
+    assert waits.pays(0, G)
+
+
 def test_one_slow_swap_does_not_end_the_loans_for_good():
     """With no loan, no swap is timed again."""
     waits = LongWaits()
@@ -269,3 +281,22 @@ def test_a_loan_ends_one_swap_ahead_of_the_forecast_or_with_the_wait(page):
     assert wait(20, 0) == [] and fields.cache_wanted_epoch == 0
     assert wait(20, 25) == list(range(1, 17))
     assert wait(5, 25) == [1, 2, 3, 4]
+
+
+def test_a_look_is_due_at_once_where_a_loan_begins_or_ends(page):
+    loans = MemoryLoans(page)
+    for _ in range(2):
+        open_ns = page.open(page.epoch, 0)
+        assert not loans.is_due(open_ns)
+        page.close()
+        page.fields.bubbles[page.fields.bubble_count - 1].close_ns = open_ns + 20 * S
+        loans.look(open_ns, None, 25 * G)
+    assert not loans.is_due(open_ns)
+
+    open_ns, due = page.open(page.epoch, 0), []
+    for tenths in range(1, 200):
+        now_ns = open_ns + tenths * S // 10
+        if loans.is_due(now_ns):
+            due.append(tenths)
+            loans.look(now_ns, Unused(39 * G, now_ns), 25 * G if tenths == 1 else 0)
+    assert due == [1, 2, 3, 4, 5, 169, 170]

@@ -15,12 +15,15 @@ LEAST_SWAP_NS = 500_000_000
 class LongWaits:
     def __init__(self) -> None:
         self._lengths_ns: deque[int] = deque(maxlen=WAITS_KEPT)
+        self._short_ns = deque([0], maxlen=3)  # the longest before each of the last two long waits, and since
         self._timed_swaps: deque[tuple[int, int]] = deque(maxlen=3)
         self._waits_since_a_swap = 0
 
     def record(self, length_ns: int) -> None:
         if length_ns < LONG_NS:
+            self._short_ns[-1] = max(self._short_ns[-1], length_ns)
             return
+        self._short_ns.append(0)
         self._lengths_ns.append(length_ns)
         self._waits_since_a_swap += 1
         if self._waits_since_a_swap > WAITS_KEPT:  # or one slow swap would end the loans, and so the timing, for good
@@ -37,10 +40,14 @@ class LongWaits:
         scaled_ns = (length_ns * max(1, size_bytes / timed_bytes) for timed_bytes, length_ns in self._timed_swaps)
         return max(LEAST_SWAP_NS, int(max(scaled_ns) * 1.25))
 
+    def _surely_long_ns(self) -> int:
+        """A trainer may have short bubbles too, in which it must keep its cache."""
+        return max(self._short_ns) * 5 // 4
+
     def left_ns(self, waited_ns: int) -> int:
         """By the waits that lasted longer than this one has: the lowest, but for one freak among many."""
         longer_ns = sorted(length_ns for length_ns in self._lengths_ns if length_ns > waited_ns)
-        if len(longer_ns) < FEWEST_FOR_A_FORECAST:
+        if len(longer_ns) < FEWEST_FOR_A_FORECAST or waited_ns < self._surely_long_ns():
             return 0
         return longer_ns[len(longer_ns) > 5] - waited_ns
 
@@ -48,4 +55,4 @@ class LongWaits:
         return self.left_ns(waited_ns) >= SWAPS_PER_LOAN * self.swap_ns(size_bytes)
 
     def ever_pays(self) -> bool:
-        return any(self.pays(waited_ns, 0) for waited_ns in (0, *self._lengths_ns))
+        return any(self.pays(waited_ns, 0) for waited_ns in (self._surely_long_ns(), *self._lengths_ns))
