@@ -12,7 +12,7 @@ from typing import Any
 
 from harness import common
 
-from freeride.agents.policy.long_waits import FEWEST_FOR_A_FORECAST
+from freeride.agents.policy.long_waits import FEWEST_FOR_A_FORECAST, SWAPS_TIMED
 from freeride.errors import FreeRideError
 from freeride.system import devices
 from idle_cases import rollouts, side_task
@@ -87,6 +87,8 @@ class Measurement:
         ):
             self._warm_up(trainer)
             self._start_the_task(trainer, task)
+            for _ in range(SWAPS_TIMED if plan.task_bytes else 0):  # the first is slow, with little pinned yet
+                trainer.cycle(statistics.fmean(plan.waits_s), max(1, self._steps // 10))
             block = self._measure(trainer, round_number, task)
             block.attempts, block.task_results = task.status()["attempts"], task.steps()
         return block

@@ -4,8 +4,7 @@
 #include <string.h>
 
 #define WORKERS 8u
-#define WORKERS_IF_ALL_IS_PINNED 3u /* enough that the link never waits */
-#define BUFFER_BYTES ((size_t)8 << 20) /* it divides what host_copy.c pins at a time */
+#define BUFFER_BYTES ((size_t)8 << 20)
 
 typedef struct {
     CUstream stream;
@@ -16,11 +15,10 @@ static CUcontext context;
 static worker workers[WORKERS];
 static struct {
     enum copier_direction direction;
-    CUdeviceptr on_gpu;
-    host_copy on_host;
-    size_t bytes;
+    pieces_batch batch;
+    char *on_host;
     bool (*stops)(void);
-    _Atomic size_t taken_bytes;
+    _Atomic size_t next_offset;
     _Atomic bool has_failed;
 } job;
 
@@ -35,40 +33,67 @@ bool copier_prepare(void) {
     return is_ready;
 }
 
-static bool copy_a_part(const worker *self, size_t offset, size_t bytes) {
-    char *on_host = job.on_host.memory + offset;
-    char *pinned = offset < job.on_host.pinned_bytes ? on_host : self->buffer;
-    CUresult result;
-    if (job.direction == COPIER_TO_GPU) {
-        if (pinned != on_host) memcpy(pinned, on_host, bytes);
-        result = DRIVER(cuMemcpyHtoDAsync_v2, (CUdeviceptr, const void *, size_t, CUstream), job.on_gpu + offset,
-                        pinned, bytes, self->stream);
-    } else {
-        result = DRIVER(cuMemcpyDtoHAsync_v2, (void *, CUdeviceptr, size_t, CUstream), pinned, job.on_gpu + offset,
-                        bytes, self->stream);
+static bool queue(CUstream stream, char *pinned, size_t offset, size_t bytes) {
+    CUdeviceptr on_gpu = job.batch.window + offset - job.batch.offset;
+    if (job.direction == COPIER_TO_GPU)
+        return !DRIVER(cuMemcpyHtoDAsync_v2, (CUdeviceptr, const void *, size_t, CUstream), on_gpu, pinned, bytes,
+                       stream);
+    return !DRIVER(cuMemcpyDtoHAsync_v2, (void *, CUdeviceptr, size_t, CUstream), pinned, on_gpu, bytes, stream);
+}
+
+static bool wait_for(CUstream stream) { return !DRIVER(cuStreamSynchronize, (CUstream), stream); }
+
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+static bool is_stopped(void) { return job.stops && job.stops(); }
+
+/* Two streams take turns, so that one has work while this waits for the other. The last turn is a whole one. */
+static bool copy_straight(size_t offset, size_t end) {
+    static unsigned turn;
+    while (offset < end) {
+        size_t turn_end = offset + (end - offset - 1) % COPIER_QUEUED_BYTES + 1;
+        for (size_t bytes; offset < turn_end; offset += bytes) {
+            bytes = least(turn_end - offset, HOST_COPY_CHUNK_BYTES - offset % HOST_COPY_CHUNK_BYTES);
+            if (!queue(workers[turn].stream, job.on_host + offset, offset, bytes)) return false;
+        }
+        if (!wait_for(workers[turn ^= 1].stream) || is_stopped()) return false;
     }
-    if (result != CUDA_SUCCESS || DRIVER(cuStreamSynchronize, (CUstream), self->stream)) return false;
-    if (job.direction == COPIER_TO_HOST && pinned != on_host) memcpy(on_host, pinned, bytes);
+    return true;
+}
+
+static bool copy_a_buffer(const worker *self, size_t offset, size_t bytes) {
+    if (job.direction == COPIER_TO_GPU) memcpy(self->buffer, job.on_host + offset, bytes);
+    if (!queue(self->stream, self->buffer, offset, bytes) || !wait_for(self->stream)) return false;
+    if (job.direction == COPIER_TO_HOST) memcpy(job.on_host + offset, self->buffer, bytes);
     return true;
 }
 
 static void *work(void *self) {
     DRIVER(cuCtxSetCurrent, (CUcontext), context);
-    for (size_t offset; !job.has_failed && (offset = atomic_fetch_add(&job.taken_bytes, BUFFER_BYTES)) < job.bytes;) {
-        size_t bytes = job.bytes - offset < BUFFER_BYTES ? job.bytes - offset : BUFFER_BYTES;
-        if ((job.stops && job.stops()) || !copy_a_part(self, offset, bytes)) job.has_failed = true;
-    }
+    size_t end = job.batch.offset + job.batch.bytes;
+    for (size_t offset; !job.has_failed && (offset = atomic_fetch_add(&job.next_offset, BUFFER_BYTES)) < end;)
+        if (is_stopped() || !copy_a_buffer(self, offset, least(end - offset, BUFFER_BYTES))) job.has_failed = true;
     return NULL;
 }
 
-bool copier_copy(enum copier_direction direction, CUdeviceptr on_gpu, host_copy on_host, size_t bytes,
-                 bool (*stops)(void)) {
-    job = (__typeof__(job)){direction, on_gpu, on_host, bytes, stops, 0, false};
+static bool copy_through_the_buffers(size_t offset) {
+    job.next_offset = offset;
     pthread_t threads[WORKERS];
-    unsigned wanted = bytes <= on_host.pinned_bytes ? WORKERS_IF_ALL_IS_PINNED : WORKERS;
     unsigned started = 1; /* this thread is the first */
-    while (started < wanted && !pthread_create(&threads[started], NULL, work, &workers[started])) started++;
+    while (started < WORKERS && !pthread_create(&threads[started], NULL, work, &workers[started])) started++;
     work(&workers[0]);
     while (--started) pthread_join(threads[started], NULL);
-    return !job.has_failed;
+    return !job.has_failed && copier_finish();
+}
+
+bool copier_start(enum copier_direction direction, pieces_batch batch, host_copy on_host, bool (*stops)(void)) {
+    job = (__typeof__(job)){direction, batch, on_host.memory, stops, 0, false};
+    size_t end = batch.offset + batch.bytes;
+    size_t pinned_end = on_host.pinned_bytes > batch.offset ? least(on_host.pinned_bytes, end) : batch.offset;
+    return copy_straight(batch.offset, pinned_end) && (pinned_end == end || copy_through_the_buffers(pinned_end));
+}
+
+bool copier_finish(void) {
+    bool is_first_done = wait_for(workers[0].stream);
+    return wait_for(workers[1].stream) && is_first_done;
 }

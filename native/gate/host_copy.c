@@ -6,8 +6,7 @@
 #include "memory.h"
 #include "task.h"
 
-/* Pinning one holds up the program's launches for about a millisecond. */
-#define CHUNK_BYTES ((size_t)32 << 20)
+#define CHUNK_BYTES HOST_COPY_CHUNK_BYTES
 #define SMALLEST_PAGE_BYTES 4096u
 /* A program that empties its cache may soon fill it again. */
 #define KEPT_UNNEEDED_NS 10000000000u

@@ -7,6 +7,9 @@
 
 #include "page/page.h"
 
+/* Pinning one holds up the program's launches for about a millisecond. No copy may span two. */
+#define HOST_COPY_CHUNK_BYTES ((size_t)32 << 20)
+
 typedef struct {
     char *memory;
     size_t pinned_bytes; /* from its start */

@@ -10,6 +10,7 @@ typedef struct piece {
     CUmemHandle handle; /* the driver's, while it is on the GPU */
     CUmemAllocationProp kind;
     pieces_size size;
+    size_t host_offset;  /* during a swap */
     unsigned references; /* the program's, and one for each mapping */
     bool is_on_gpu, is_shared, is_plain;
 } piece;
@@ -20,6 +21,7 @@ typedef struct mapping {
     CUdeviceptr address;
     size_t bytes, offset;
     int protection;
+    bool is_swapped_out;
 } mapping;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -161,7 +163,7 @@ CUresult pieces_mem_map(CUdeviceptr address, size_t bytes, size_t offset, CUmemH
     piece *held = piece_of(handle);
     CUresult result = map(address, bytes, offset, held ? held->handle : handle, flags);
     if (held && result == CUDA_SUCCESS) {
-        *made = (mapping){mappings, held, address, bytes, offset, CU_MEM_ACCESS_NONE};
+        *made = (mapping){mappings, held, address, bytes, offset, CU_MEM_ACCESS_NONE, false};
         mappings = made;
         held->references++;
     } else {
@@ -259,59 +261,76 @@ void pieces_recount(CUdeviceptr address, uint64_t counted_bytes) {
     pthread_mutex_unlock(&lock);
 }
 
-pieces_size pieces_measure(void) {
+pieces_size pieces_lay_out(void) {
     pieces_size sum = {0};
     for (piece *each = pieces; each; each = each->next) {
         if (each->is_shared) continue;
+        each->host_offset = sum.bytes;
         sum.bytes += each->size.bytes;
         sum.counted_bytes += each->size.counted_bytes;
     }
     return sum;
 }
 
-CUdeviceptr pieces_open_window(size_t bytes) {
+pieces_batch pieces_batch_after(pieces_batch earlier, size_t least_bytes) {
+    pieces_batch batch = {.offset = earlier.offset + earlier.bytes};
+    for (piece *each = pieces; each && batch.bytes < least_bytes; each = each->next)
+        if (!each->is_shared && each->host_offset >= batch.offset) batch.bytes += each->size.bytes;
+    return batch;
+}
+
+static bool is_in(const piece *held, pieces_batch batch) {
+    return !held->is_shared && held->host_offset - batch.offset < batch.bytes;
+}
+
+bool pieces_open_window(pieces_batch *batch) {
     CUdeviceptr window;
     CUmemAccessDesc access = own_access(CU_MEM_ACCESS_READ_AND_WRITE);
-    if (reserve(&window, bytes)) return 0;
+    if (reserve(&window, batch->bytes)) return false;
     size_t mapped_bytes = 0;
     for (piece *each = pieces; each; each = each->next) {
-        if (each->is_shared) continue;
+        if (!is_in(each, *batch)) continue;
         if (map(window + mapped_bytes, each->size.bytes, 0, each->handle, 0)) break;
         mapped_bytes += each->size.bytes;
     }
-    if (mapped_bytes == bytes && !set_access(window, bytes, &access, 1)) return window;
+    if (mapped_bytes == batch->bytes && !set_access(window, batch->bytes, &access, 1)) {
+        batch->window = window;
+        return true;
+    }
     if (mapped_bytes) unmap(window, mapped_bytes);
-    unreserve(window, bytes);
-    return 0;
+    unreserve(window, batch->bytes);
+    return false;
 }
 
-void pieces_close_window(CUdeviceptr window, size_t bytes) {
-    unmap(window, bytes);
-    unreserve(window, bytes);
+void pieces_close_window(pieces_batch batch) {
+    if (!batch.window) return;
+    unmap(batch.window, batch.bytes);
+    unreserve(batch.window, batch.bytes);
 }
 
-bool pieces_unmap(void) {
-    for (mapping *each = mappings; each; each = each->next)
-        if (!each->piece->is_shared && unmap(each->address, each->bytes)) return false;
-    return true;
-}
-
-void pieces_release(void) {
-    for (piece *each = pieces; each; each = each->next)
-        if (!each->is_shared) release(each);
-}
-
-bool pieces_create(bool (*stops)(void)) {
-    for (piece *each = pieces; each; each = each->next)
-        if (!each->is_shared && (stops() || create(each))) return false;
-    return true;
-}
-
-bool pieces_map(void) {
+bool pieces_remove(pieces_batch batch) {
     for (mapping *each = mappings; each; each = each->next) {
-        if (each->piece->is_shared) continue;
+        if (!is_in(each->piece, batch) || each->is_swapped_out) continue;
+        if (unmap(each->address, each->bytes)) return false;
+        each->is_swapped_out = true;
+    }
+    for (piece *each = pieces; each; each = each->next)
+        if (is_in(each, batch)) release(each);
+    return true;
+}
+
+bool pieces_create(pieces_batch batch) {
+    for (piece *each = pieces; each; each = each->next)
+        if (is_in(each, batch) && create(each)) return false;
+    return true;
+}
+
+bool pieces_map(pieces_batch batch) {
+    for (mapping *each = mappings; each; each = each->next) {
+        if (!is_in(each->piece, batch)) continue;
         CUmemAccessDesc access = own_access(each->protection);
         if (map(each->address, each->bytes, each->offset, each->piece->handle, 0)) return false;
+        each->is_swapped_out = false;
         if (each->protection != CU_MEM_ACCESS_NONE && set_access(each->address, each->bytes, &access, 1)) return false;
     }
     return true;

@@ -36,14 +36,22 @@ CUresult pieces_allocate(CUdeviceptr *address, size_t bytes);
 void pieces_free(CUdeviceptr address, size_t bytes);
 void pieces_recount(CUdeviceptr address, uint64_t counted_bytes);
 
-/* For a swap, while no other call is made. They concern the pieces that are not shared. */
-pieces_size pieces_measure(void);
-/* Maps them a second time, in a row, since the program's own mappings may be partial or closed. 0 if that fails. */
-CUdeviceptr pieces_open_window(size_t bytes);
-void pieces_close_window(CUdeviceptr window, size_t bytes);
-bool pieces_unmap(void);
-void pieces_release(void);
-bool pieces_create(bool (*stops)(void));
-bool pieces_map(void);
+/* Some pieces that lie in a row in the host's copy. */
+typedef struct {
+    size_t offset, bytes;
+    CUdeviceptr window; /* 0 unless it is open */
+} pieces_batch;
+
+/* For a swap, while no other call is made. They concern the pieces that are not shared. This gives each its offset. */
+pieces_size pieces_lay_out(void);
+/* Of at least `least_bytes`, unless it is the last. After the last, it is empty. */
+pieces_batch pieces_batch_after(pieces_batch earlier, size_t least_bytes);
+/* Maps them a second time, in a row, since the program's own mappings may be partial or closed. */
+bool pieces_open_window(pieces_batch *batch);
+void pieces_close_window(pieces_batch batch);
+/* Unmaps and releases whatever of it is on the GPU. */
+bool pieces_remove(pieces_batch batch);
+bool pieces_create(pieces_batch batch);
+bool pieces_map(pieces_batch batch);
 
 #endif

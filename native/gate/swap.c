@@ -96,24 +96,43 @@ static bool is_called_off(void) {
            fr_now_ns() < task.page->memory_wanted_until_ns;
 }
 
-static bool copy(enum copier_direction direction, bool (*stops)(void)) {
-    host_copy on_host = host_copy_take(out.bytes);
-    CUdeviceptr window = on_host.memory ? pieces_open_window(out.bytes) : 0;
-    bool is_copied = window && copier_copy(direction, window, on_host, out.bytes, stops);
-    if (window) pieces_close_window(window, out.bytes);
-    return is_copied;
+/* In both directions, the driver maps or releases one batch while the next or the last is being copied. */
+static bool copy_out(host_copy on_host) {
+    pieces_batch earlier = {0};
+    for (pieces_batch batch; (batch = pieces_batch_after(earlier, COPIER_QUEUED_BYTES)).bytes; earlier = batch) {
+        if (!pieces_open_window(&batch) || !copier_start(COPIER_TO_HOST, batch, on_host, NULL)) return false;
+        pieces_close_window(earlier);
+        if (!pieces_remove(earlier)) return false;
+    }
+    if (!copier_finish()) return false;
+    pieces_close_window(earlier);
+    return pieces_remove(earlier);
+}
+
+static bool copy_in(host_copy on_host) {
+    pieces_batch earlier = {0}, batch;
+    bool goes_on = true;
+    for (; goes_on && (batch = pieces_batch_after(earlier, COPIER_QUEUED_BYTES)).bytes; earlier = batch) {
+        goes_on = !is_called_off() && pieces_create(batch) && pieces_open_window(&batch) &&
+                  copier_start(COPIER_TO_GPU, batch, on_host, is_called_off) && pieces_map(batch);
+        if (!goes_on) copier_finish();
+        pieces_close_window(earlier);
+    }
+    goes_on &= copier_finish();
+    pieces_close_window(earlier);
+    return goes_on;
 }
 
 static void move_out(fr_gpu_user *user) {
     if (!pieces_are_swappable()) return;
     if (!pool_empty()) give_up(FR_SWAP_FAILED);
-    out = pieces_measure();
+    out = pieces_lay_out();
     if (!out.bytes) return;
     user->swapped_bytes = out.bytes;
     if (fr_swapped_bytes(task.slot) > task.slot->swap_room_bytes) give_up(FR_SWAP_FAILED);
     is_out = true;
-    if (!copy(COPIER_TO_HOST, NULL) || !pieces_unmap()) give_up(FR_SWAP_FAILED);
-    pieces_release();
+    host_copy on_host = host_copy_take(out.bytes);
+    if (!on_host.memory || !copy_out(on_host)) give_up(FR_SWAP_FAILED);
     user->bytes -= out.counted_bytes;
     user->swappable_bytes = 0;
 }
@@ -122,13 +141,12 @@ static void move_out(fr_gpu_user *user) {
 static bool move_in(fr_gpu_user *user) {
     user->bytes += out.counted_bytes;
     user->swappable_bytes = out.bytes;
-    if (is_called_off() || !pieces_create(is_called_off) || !copy(COPIER_TO_GPU, is_called_off)) {
-        pieces_release();
+    if (!copy_in(host_copy_take(out.bytes))) {
+        if (!pieces_remove((pieces_batch){.bytes = out.bytes})) give_up(FR_SWAP_FAILED);
         user->bytes -= out.counted_bytes;
         user->swappable_bytes = 0;
         return false;
     }
-    if (!pieces_map()) give_up(FR_SWAP_FAILED);
     host_copy_give_back_the_unpinned();
     is_out = false;
     user->swapped_bytes = 0;

@@ -148,6 +148,22 @@ def test_pinned_memory_does_not_count_against_the_tasks_own_limit(rig):
     assert not rig.slot.host_refused_bytes and not is_gone(rig.task.pid)
 
 
+@pytest.mark.slow
+def test_memory_that_moves_in_several_batches_comes_back_right(rig):
+    """The pinned part ends inside a batch, and the first return runs out of room after one."""
+    rig.start("main", 300)
+    rig.slot.swap_room_bytes = 1400 * M
+    eventually(lambda: rig.user.pinned_bytes == 672 * M)
+    rig.swap_out()
+    assert rig.on_the_gpu_bytes() == 0
+    with stranger_holding(80 * G - 700 * M):
+        rig.move(native.SWAP_OUT, native.SWAP_RETURNING)
+        eventually(lambda: rig.slot.swap == native.SWAP_OUT)
+        assert rig.on_the_gpu_bytes() == 0
+    rig.swap_in()
+    assert rig.finishes_rightly()
+
+
 def test_a_task_is_right_whenever_its_swaps_begin_and_are_called_off(rig):
     rig.start("main", 4)
     chance = random.Random(0)

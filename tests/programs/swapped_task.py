@@ -67,6 +67,11 @@ def download(address, size_bytes):
     return data.raw
 
 
+def noise(size_bytes):
+    """Its period is odd, so a part that comes back to another place does not match."""
+    return (random.randbytes(MIB + 1) * (size_bytes // MIB))[:size_bytes]
+
+
 def capture(address):
     call("cuStreamCreate", byref(stream := c_void_p()), 0)
     call("cuStreamBeginCapture_v2", stream, 0)
@@ -82,7 +87,7 @@ def capture(address):
 def main(mib, *extras):
     call("cuDevicePrimaryCtxRetain", byref(c_void_p()), 0)
     size_bytes = int(mib) * MIB
-    contents = {allocate(size_bytes): random.randbytes(size_bytes) for allocate in (plain, stream_ordered, expandable)}
+    contents = {allocate(size_bytes): noise(size_bytes) for allocate in (plain, stream_ordered, expandable)}
     for address, data in contents.items():
         upload(address, bytes(4) + data[4:])
     first, second, third = contents

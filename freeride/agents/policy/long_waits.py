@@ -5,6 +5,7 @@ from collections import deque
 LONG_NS = 1_000_000_000
 WAITS_KEPT = 32
 FEWEST_FOR_A_FORECAST = 2
+SWAPS_TIMED = 3
 # A loan must last this many times as long as the swap that ends it.
 SWAPS_PER_LOAN = 4
 # Until a swap has been timed. It first finishes the task's queued work.
@@ -16,7 +17,7 @@ class LongWaits:
     def __init__(self) -> None:
         self._lengths_ns: deque[int] = deque(maxlen=WAITS_KEPT)
         self._short_ns = deque([0], maxlen=3)  # the longest before each of the last two long waits, and since
-        self._timed_swaps: deque[tuple[int, int]] = deque(maxlen=3)
+        self._timed_swaps: deque[tuple[int, int]] = deque(maxlen=SWAPS_TIMED)
         self._waits_since_a_swap = 0
 
     def record(self, length_ns: int) -> None:
