@@ -31,7 +31,7 @@ TRAINERS = {
     # Its usual allocator never gives memory back, so it could only jump once.
     "jax": {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
 }
-PROCESS_PAIRS, BLOCKS = 4, 10
+PAIRS_AT_ONCE, BLOCKS = 6, 10
 
 FillTheRoom = Callable[[str, tasks.Order], contextlib.AbstractContextManager[None]]
 
@@ -94,17 +94,32 @@ def _jumps(trainer: Child, gpu: str, fill_the_room: FillTheRoom, count: int) -> 
     }
 
 
-def _iteration_cost(guarded: list[Child], plain: list[Child]) -> dict[str, float]:
+def _iteration_rise(guarded: Child, plain: Child) -> float:
+    """They take turns at going first, and the first block warms up."""
+    times_s: dict[Child, list[float]] = {guarded: [], plain: []}
+    for block in range(1 + BLOCKS):
+        for child in (guarded, plain) if block % 2 else (plain, guarded):
+            times_s[child].append(_order(child, "time"))
+    return sum(times_s[guarded][1:]) / sum(times_s[plain][1:]) - 1
+
+
+def _costs(start_guarded: Callable[[], Child], start_plain: Callable[[], Child], pair_count: int) -> dict[str, Any]:
     """Processes differ among themselves, so the interval is over pairs of them."""
-    rises = []
-    for with_guard, without in zip(guarded, plain, strict=True):
-        with_guard_s, without_s = [], []
-        for _ in range(BLOCKS):
-            with_guard_s.append(_order(with_guard, "time"))
-            without_s.append(_order(without, "time"))
-        rises.append(sum(with_guard_s[1:]) / sum(without_s[1:]) - 1)  # the first block warms up
+    rises: list[float] = []
+    while missing := pair_count - len(rises):
+        pairs = [(start_guarded(), start_plain()) for _ in range(min(missing, PAIRS_AT_ONCE))]
+        children = [child for pair in pairs for child in pair]
+        for child in children:
+            _order(child, "ready")
+        rises += [_iteration_rise(*pair) for pair in pairs]
+        common.say(f"{len(rises)} pairs: an iteration takes {statistics.fmean(rises):.2%} longer")
+        if len(rises) == pair_count:
+            launch = _order(pairs[0][0], "launch-cost")
+        for child in children:
+            _end(child)
     rise, margin = mean_and_margin(rises)
-    return {"slowdown": rise, "slowdown_low": rise - margin, "slowdown_high": rise + margin}
+    iteration = {"slowdown": rise, "slowdown_low": rise - margin, "slowdown_high": rise + margin, "by_pair": rises}
+    return {"iteration": iteration, "launch": launch}
 
 
 def main() -> None:
@@ -112,7 +127,10 @@ def main() -> None:
     parser.add_argument("--jumps", type=int, choices=range(1, 1000), metavar="N", default=50, help="for each trainer")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
     parser.add_argument("--no-agent", action="store_true", help="tasks run under their supervisors alone")
-    parser.add_argument("--only-jumps", action="store_true", help="do not time a launch and an iteration")
+    parser.add_argument("--pairs", type=int, choices=range(2, 200), metavar="N", default=24, help="to time iterations")
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--only-jumps", action="store_true", help="do not time a launch and an iteration")
+    part.add_argument("--only-costs", action="store_true", help="time only those")
     options = parser.parse_args()
     if not (gpus := devices.visible_gpus()):
         raise FreeRideError("no GPU is visible")
@@ -133,18 +151,13 @@ def main() -> None:
             )
 
         starts = {name: functools.partial(start, name.split(",")[0], guard | TRAINERS[name]) for name in TRAINERS}
-        trainers = {name: starts[name]() for name in options.trainers}
-        pairs = 0 if options.only_jumps else PROCESS_PAIRS
-        guarded = [start("torch", guard) for _ in range(pairs)]
-        plain = [start("torch", {}) for _ in range(pairs)]
-        for child in (*trainers.values(), *guarded, *plain):
-            _order(child, "ready")
         report = {}
-        if pairs:
-            report = {"iteration": _iteration_cost(guarded, plain), "launch": _order(guarded[0], "launch-cost")}
+        if not options.only_jumps:
+            report = _costs(starts["torch"], functools.partial(start, "torch", {}), options.pairs)
             common.say(json.dumps(report))
-        for child in (*guarded, *plain):
-            _end(child)
+        trainers = {} if options.only_costs else {name: starts[name]() for name in options.trainers}
+        for trainer in trainers.values():
+            _order(trainer, "ready")
         for name, trainer in trainers.items():
             _order(trainer, "step")  # so that it has its context
             second_launch = _second_launch(trainer, starts[name], gpus[0], fill_the_room)
