@@ -60,7 +60,6 @@ class Node:
             options.max_slowdown,
         )
         self._host_reserve_bytes = 0 if gpus else options.reserve_bytes
-        self.host_room_bytes = 0
         self._group = group
         self._processes: dict[str, TaskProcess] = {}
         self._claims: dict[str, Claim] = {}
@@ -154,7 +153,6 @@ class Node:
         host = self.host.read()
         host_room_bytes = host.available_bytes + sum(usage.used_bytes[Memory.HOST] for usage in usages.values())
         host_room_bytes -= headroom_bytes(Memory.HOST, host.total_bytes) + self._host_reserve_bytes
-        self.host_room_bytes = host_room_bytes
         views = {device: self._view(agent) for device, agent in self.agents.items()}
         self.handle(events.Observed(monotonic_ns(), host_room_bytes, views, usages, switch.read_live(self.paths)))
 

@@ -82,7 +82,7 @@ class Recorder:
         return found
 
     def _learn(self, device: str, told: dict[str, Any]) -> None:
-        facts, host_room_bytes = self._facts[device], max(0, self._node.host_room_bytes)
+        facts, host_room_bytes = self._facts[device], max(0, self._node.scheduler.host_room_bytes)
         facts |= {name: value for name, value in told.items() if value is not None}
         facts["host_room_bytes"] = min(host_room_bytes, facts.get("host_room_bytes", host_room_bytes))
         if (watch := self._node.watches.get(device)) and watch.trainer_memory.is_learned:

@@ -19,7 +19,7 @@ class Loaded:
 @dataclass(frozen=True)
 class Observed:
     now_ns: int
-    host_room_bytes: int
+    host_room_bytes: int  # without what the tasks hold for swaps
     views: dict[str, DeviceView]
     usages: dict[str, Usage] = field(default_factory=dict)
     switch: Switch = Switch.ON

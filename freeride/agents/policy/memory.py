@@ -123,9 +123,12 @@ class Pool:
     def is_swapped(self, task: Task) -> bool:
         return self.kind is Memory.GPU and (task.is_swapped or task in self.as_if_swapped)
 
+    def _host_copy_bytes(self, task: Task) -> int:
+        return task.placed.usage.host_copy_bytes if self.kind is Memory.HOST else 0
+
     def _claimed_bytes(self, task: Task) -> int:
         if not self.is_swapped(task):
-            return max(self.need_bytes(task), task.used_bytes(self.kind))
+            return max(self.need_bytes(task), task.used_bytes(self.kind)) + self._host_copy_bytes(task)
         return self.kept_bytes(task) if task in self.as_if_swapped else task.used_bytes(self.kind)
 
     def spare_bytes(self, for_task: Task | None = None) -> int:
@@ -142,7 +145,7 @@ class Pool:
         undeclared = [task for task in tasks if not task.declared_bytes(self.kind)]
         growing = [task for task in undeclared if self.is_unknown(task)] or undeclared
         extra_bytes = max(0, self.spare_bytes()) // max(1, len(growing))
-        all_used_bytes = sum(task.used_bytes(self.kind) for task in self.tasks)
+        all_used_bytes = sum(task.used_bytes(self.kind) + self._host_copy_bytes(task) for task in self.tasks)
         unused_bytes = max(0, self.room_bytes + self.lent_bytes - all_used_bytes)
         limits = {}
         for task in tasks:
@@ -166,7 +169,7 @@ class Pool:
 
     def _held_bytes(self, task: Task) -> int:
         is_leaving = self.can_wait_for_swaps and task.placed.usage.swap is Swap.LEAVING
-        return self.kept_bytes(task) if is_leaving else task.used_bytes(self.kind)
+        return self.kept_bytes(task) if is_leaving else task.used_bytes(self.kind) + self._host_copy_bytes(task)
 
     def _beyond(self, room_bytes: int, tasks: list[Task]) -> list[Task]:
         excess_bytes = sum(map(self._held_bytes, tasks)) - room_bytes

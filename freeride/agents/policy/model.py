@@ -80,6 +80,11 @@ class Usage:
     pinned_bytes: int = 0  # on the host for swaps, and no part of what it uses either
     swap_failure: str | None = None  # for which its supervisor kills it
 
+    @property
+    def host_copy_bytes(self) -> int:
+        """All that it holds on the host for swaps. A swap fills what is pinned first."""
+        return max(self.pinned_bytes, self.swapped_bytes)
+
 
 @dataclass(frozen=True)
 class DeviceView:

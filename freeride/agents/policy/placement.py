@@ -1,10 +1,10 @@
 """Where a task may start, and what stands in its way."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from freeride.agents.policy.memory import Pool, headroom_bytes
-from freeride.agents.policy.model import Device, Task, Trainer, Unused
+from freeride.agents.policy.model import Device, Swap, Task, Trainer, Unused
 from freeride.store.records import Memory
 from freeride.units import format_size
 
@@ -110,6 +110,14 @@ class Placement:
         if self.now_ns < device.start_debt_until_ns and device.view.unused is not Unused.YES:
             return "waiting: starting tasks any faster would exceed the slowdown budget"
         return None
+
+    def fits_once_unpinned(self, task: Task, among: list[Device]) -> bool:
+        """False if nobody has pinned memory that holds no swap."""
+        usages = (other.placed.usage for other in self.placed_tasks())
+        if not (pinned_bytes := sum(usage.pinned_bytes for usage in usages if usage.swap is Swap.NONE)):
+            return False
+        unpinned = replace(self, host_room_bytes=self.host_room_bytes + pinned_bytes)
+        return any(unpinned.obstacle(task, device) is None for device in among)
 
     def merits(self, task: Task, among: list[Device], pinned_to: Mapping[str | None, int]) -> dict[str, list[float]]:
         """Of those that it fits. The best has the most bubble time for each task that is there or must go there."""

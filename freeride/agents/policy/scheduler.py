@@ -76,6 +76,11 @@ class Scheduler:
         return self._placement.placed_tasks()
 
     @property
+    def host_room_bytes(self) -> int:
+        """What the trainers leave for all side tasks together."""
+        return self._placement.host_room_bytes
+
+    @property
     def unfinished_count(self) -> int:
         return len(self.tasks) - len(self._ended)
 
@@ -243,7 +248,8 @@ class Scheduler:
             usage = event.usages.get(task.id, task.placed.usage)
             swapping.observe(task, usage, event.now_ns)
             run_limits.observe(task, usage)
-        swapping.share_the_host(self.placed_tasks, placement.host_pool().spare_bytes())
+            placement.host_room_bytes += usage.host_copy_bytes
+        swapping.share_the_host(self.placed_tasks, placement.host_pool().spare_bytes() - self._awaited_host_bytes())
         for task in self.placed_tasks:
             leaving = run_limits.broken_limit(task)
             if self.switch is Switch.EVICTED:
@@ -262,6 +268,15 @@ class Scheduler:
             self._delayed.remove(task)
             self._backlog.add(task)
         return commands
+
+    def _awaited_host_bytes(self) -> int:
+        """What the next queued task needs. Swaps get no share of it, so that the tasks unpin it."""
+        placement = self._placement
+        if self.switch is not Switch.ON or not any(task.placed.usage.pinned_bytes for task in self.placed_tasks):
+            return 0
+        heads = self._backlog.heads(set(self.devices))
+        task = next((task for task in heads if placement.fits_once_unpinned(task, placement.candidates(task))), None)
+        return placement.host_pool().need_bytes(task) if task else 0
 
     def _swap(self, device: Device) -> list[Command]:
         pool, commands = gpu_pool(device), list[Command]()
@@ -338,8 +353,9 @@ class Scheduler:
         for task in self._backlog.heads(open_ids) if tasks is None else tasks:
             among = [device for device in placement.candidates(task) if device.id in open_ids]
             merits = placement.merits(task, among, self._backlog.pinned_to)
-            to_swap = None if merits else placement.swap_victims(task, among)
-            victims = to_swap if merits or to_swap is not None else placement.victims(task, among)
+            needs_no_victim = bool(merits) or placement.fits_once_unpinned(task, among)
+            to_swap = None if needs_no_victim else placement.swap_victims(task, among)
+            victims = to_swap if needs_no_victim or to_swap is not None else placement.victims(task, among)
             yield _Candidate(task, merits, victims, to_swap is not None)
             if victims is not None:
                 return  # nobody behind it may take their room
