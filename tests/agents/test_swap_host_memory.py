@@ -53,6 +53,29 @@ def test_pinned_memory_gives_way_to_a_queued_task_and_is_pinned_again_after_it(p
     assert node.pinned_gib() == 29.5 and not node.ended
 
 
+@pytest.mark.parametrize(("priority", "ended"), [(0, {}), (1, {"first": Haste.GRACE})])
+def test_a_higher_priority_waits_only_so_long_for_a_task_that_gets_no_bubble_to_unpin_in(priority, ended):
+    node = PinningNode()
+    node.has_bubbles = False
+    node.submit("large", gpu=2, host=50, priority=priority)
+    node.settle()
+    node.settle(500)
+    assert not node.ended
+    node.settle(100)
+    assert node.ended == ended
+
+
+def test_time_that_it_waited_for_something_else_does_not_count_against_that():
+    node = PinningNode()
+    node.has_bubbles, node.left_bytes = False, 45 * G
+    node.look()
+    node.submit("large", gpu=2, host=50, priority=1)
+    node.settle(1000)
+    node.left_bytes = 64 * G
+    node.settle()
+    assert "other tasks leave" in node.reason("large") and not node.ended
+
+
 @pytest.mark.parametrize("obstacle", ["too large for the host", "too large for the GPU", "lower priority", "paused"])
 def test_nothing_is_unpinned_for_a_task_that_could_not_start_anyway(obstacle):
     node = PinningNode()

@@ -43,7 +43,7 @@ RETRY_DELAY_NS = (250_000_000, 60_000_000_000)
 # What making and ending a CUDA context may cost the trainer. No gate holds it, so starts are rationed.
 START_COST_NS = 180_000_000
 STARTS_AT_ONCE = 8
-# After this long, a task that waits for memory is no longer overtaken by smaller ones.
+# After this long, a task that waits for memory is no longer overtaken by smaller ones, nor waits for others to unpin.
 PATIENCE_NS = 600_000_000_000
 MOST_TASKS_BID_FOR = 256
 
@@ -70,6 +70,7 @@ class Scheduler:
         self._dependents: dict[str, set[Task]] = {}
         self._ended: deque[Task] = deque()
         self._overtaken_since_ns: dict[Task, int] = {}
+        self._awaits_unpinning_since_ns: dict[Task, int] = {}
 
     @property
     def placed_tasks(self) -> list[Task]:
@@ -249,7 +250,7 @@ class Scheduler:
             swapping.observe(task, usage, event.now_ns)
             run_limits.observe(task, usage)
             placement.host_room_bytes += usage.host_copy_bytes
-        swapping.share_the_host(self.placed_tasks, placement.host_pool().spare_bytes() - self._awaited_host_bytes())
+        self._share_the_host()
         for task in self.placed_tasks:
             leaving = run_limits.broken_limit(task)
             if self.switch is Switch.EVICTED:
@@ -269,14 +270,21 @@ class Scheduler:
             self._backlog.add(task)
         return commands
 
-    def _awaited_host_bytes(self) -> int:
-        """What the next queued task needs. Swaps get no share of it, so that the tasks unpin it."""
-        placement = self._placement
-        if self.switch is not Switch.ON or not any(task.placed.usage.pinned_bytes for task in self.placed_tasks):
-            return 0
-        heads = self._backlog.heads(set(self.devices))
+    def _share_the_host(self) -> None:
+        """Swaps get no share of what the next queued task needs, so that the tasks unpin it."""
+        placement, pool = self._placement, self._placement.host_pool()
+        has_pinned = any(task.placed.usage.pinned_bytes for task in self.placed_tasks)
+        heads = self._backlog.heads(set(self.devices)) if has_pinned and self.switch is Switch.ON else []
         task = next((task for task in heads if placement.fits_once_unpinned(task, placement.candidates(task))), None)
-        return placement.host_pool().need_bytes(task) if task else 0
+        earlier = self._awaits_unpinning_since_ns
+        self._awaits_unpinning_since_ns = {task: earlier.get(task, placement.now_ns)} if task else {}
+        swapping.share_the_host(self.placed_tasks, pool.spare_bytes() - (pool.need_bytes(task) if task else 0))
+
+    def _waits_for_unpinning(self, task: Task, among: list[Device]) -> bool:
+        """A task unpins only in a bubble, and it may never get one."""
+        now_ns = self._placement.now_ns
+        waited_ns = now_ns - self._awaits_unpinning_since_ns.get(task, now_ns)
+        return waited_ns <= PATIENCE_NS and self._placement.fits_once_unpinned(task, among)
 
     def _swap(self, device: Device) -> list[Command]:
         pool, commands = gpu_pool(device), list[Command]()
@@ -353,7 +361,7 @@ class Scheduler:
         for task in self._backlog.heads(open_ids) if tasks is None else tasks:
             among = [device for device in placement.candidates(task) if device.id in open_ids]
             merits = placement.merits(task, among, self._backlog.pinned_to)
-            needs_no_victim = bool(merits) or placement.fits_once_unpinned(task, among)
+            needs_no_victim = bool(merits) or self._waits_for_unpinning(task, among)
             to_swap = None if needs_no_victim else placement.swap_victims(task, among)
             victims = to_swap if needs_no_victim or to_swap is not None else placement.victims(task, among)
             yield _Candidate(task, merits, victims, to_swap is not None)
