@@ -94,27 +94,31 @@ def _jumps(trainer: Child, gpu: str, fill_the_room: FillTheRoom, count: int) -> 
     }
 
 
-def _iteration_rise(guarded: Child, plain: Child) -> float:
-    """They take turns at going first, and the first block warms up."""
-    times_s: dict[Child, list[float]] = {guarded: [], plain: []}
+def _in_turn(number: int) -> tuple[str, str]:
+    return ("guarded", "plain") if number % 2 else ("plain", "guarded")
+
+
+def _iteration_rise(pair: dict[str, Child], number: int) -> float:
+    """They take turns at going first. The first block makes their contexts and warms up."""
+    times_s: dict[str, list[float]] = {arm: [] for arm in pair}
     for block in range(1 + BLOCKS):
-        for child in (guarded, plain) if block % 2 else (plain, guarded):
-            times_s[child].append(_order(child, "time"))
-    return sum(times_s[guarded][1:]) / sum(times_s[plain][1:]) - 1
+        for arm in _in_turn(number + block):
+            times_s[arm].append(_order(pair[arm], "time"))
+    return sum(times_s["guarded"][1:]) / sum(times_s["plain"][1:]) - 1
 
 
-def _costs(start_guarded: Callable[[], Child], start_plain: Callable[[], Child], pair_count: int) -> dict[str, Any]:
-    """Processes differ among themselves, so the interval is over pairs of them."""
+def _costs(starts: dict[str, Callable[[], Child]], pair_count: int) -> dict[str, Any]:
+    """Processes differ among themselves, so the interval is over pairs of them. Each arm starts first in half."""
     rises: list[float] = []
     while missing := pair_count - len(rises):
-        pairs = [(start_guarded(), start_plain()) for _ in range(min(missing, PAIRS_AT_ONCE))]
-        children = [child for pair in pairs for child in pair]
+        pairs = [{arm: starts[arm]() for arm in _in_turn(number)} for number in range(min(missing, PAIRS_AT_ONCE))]
+        children = [child for pair in pairs for child in pair.values()]
         for child in children:
             _order(child, "ready")
-        rises += [_iteration_rise(*pair) for pair in pairs]
+        rises += [_iteration_rise(pair, number) for number, pair in enumerate(pairs)]
         common.say(f"{len(rises)} pairs: an iteration takes {statistics.fmean(rises):.2%} longer")
         if len(rises) == pair_count:
-            launch = _order(pairs[0][0], "launch-cost")
+            launch = _order(pairs[0]["guarded"], "launch-cost")
         for child in children:
             _end(child)
     rise, margin = mean_and_margin(rises)
@@ -153,7 +157,7 @@ def main() -> None:
         starts = {name: functools.partial(start, name.split(",")[0], guard | TRAINERS[name]) for name in TRAINERS}
         report = {}
         if not options.only_jumps:
-            report = _costs(starts["torch"], functools.partial(start, "torch", {}), options.pairs)
+            report = _costs({"guarded": starts["torch"], "plain": functools.partial(start, "torch", {})}, options.pairs)
             common.say(json.dumps(report))
         trainers = {} if options.only_costs else {name: starts[name]() for name in options.trainers}
         for trainer in trainers.values():
