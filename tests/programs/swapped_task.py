@@ -67,9 +67,11 @@ def download(address, size_bytes):
     return data.raw
 
 
-def noise(size_bytes):
-    """Its period is odd, so a part that comes back to another place does not match."""
-    return (random.randbytes(MIB + 1) * (size_bytes // MIB))[:size_bytes]
+def blocks(noise, size_bytes, count):
+    """What an allocation should hold: the count, and then noise. A whole copy would take seconds to fault in."""
+    yield 0, count.to_bytes(4, "little")
+    for offset in range(4, size_bytes, len(noise)):
+        yield offset, noise[: size_bytes - offset]
 
 
 def capture(address):
@@ -87,10 +89,12 @@ def capture(address):
 def main(mib, *extras):
     call("cuDevicePrimaryCtxRetain", byref(c_void_p()), 0)
     size_bytes = int(mib) * MIB
-    contents = {allocate(size_bytes): noise(size_bytes) for allocate in (plain, stream_ordered, expandable)}
-    for address, data in contents.items():
-        upload(address, bytes(4) + data[4:])
-    first, second, third = contents
+    # The period is odd, so a part that comes back to another place does not match.
+    noises = {allocate(size_bytes): random.randbytes(MIB + 1) for allocate in (plain, stream_ordered, expandable)}
+    for address, noise in noises.items():
+        for offset, data in blocks(noise, size_bytes, 0):
+            upload(address + offset, data)
+    first, second, third = noises
     if "exports" in extras:
         call("cuMemExportToShareableHandle", byref(c_int()), kept_handles[0][0])
     graph = capture(first)
@@ -109,8 +113,8 @@ def main(mib, *extras):
             call("cuCtxSynchronize")
     call("cuCtxSynchronize")
 
-    counted = steps.to_bytes(4, "little")
-    assert all(download(address, size_bytes) == counted + data[4:] for address, data in contents.items())
+    for address, noise in noises.items():
+        assert all(download(address + offset, len(data)) == data for offset, data in blocks(noise, size_bytes, steps))
     assert c_int.in_dll(driver, "stand_in_creations").value < 200, "freed blocks were not used again"
     for handle, address, mapped in kept_handles:
         call("cuMemUnmap", c_uint64(address), mapped)
