@@ -149,7 +149,7 @@ def test_pinned_memory_does_not_count_against_the_tasks_own_limit(rig):
 
 
 @pytest.mark.slow
-@pytest.mark.lane("alone")  # its task computes for seconds, and gets 1.5% of a core that a neighbour keeps busy
+@pytest.mark.lane("alone")  # its task computes for seconds
 def test_memory_that_moves_in_several_batches_comes_back_right(rig):
     """The pinned part ends inside a batch, and the first return runs out of room after one."""
     rig.start("main", 300)
