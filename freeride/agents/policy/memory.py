@@ -126,6 +126,9 @@ class Pool:
     def _host_copy_bytes(self, task: Task) -> int:
         return task.placed.usage.host_copy_bytes if self.kind is Memory.HOST else 0
 
+    def _occupied_bytes(self, task: Task) -> int:
+        return task.used_bytes(self.kind) + self._host_copy_bytes(task)
+
     def _claimed_bytes(self, task: Task) -> int:
         if not self.is_swapped(task):
             return max(self.need_bytes(task), task.used_bytes(self.kind)) + self._host_copy_bytes(task)
@@ -145,7 +148,7 @@ class Pool:
         undeclared = [task for task in tasks if not task.declared_bytes(self.kind)]
         growing = [task for task in undeclared if self.is_unknown(task)] or undeclared
         extra_bytes = max(0, self.spare_bytes()) // max(1, len(growing))
-        all_used_bytes = sum(task.used_bytes(self.kind) + self._host_copy_bytes(task) for task in self.tasks)
+        all_used_bytes = sum(map(self._occupied_bytes, self.tasks))
         unused_bytes = max(0, self.room_bytes + self.lent_bytes - all_used_bytes)
         limits = {}
         for task in tasks:
@@ -169,7 +172,7 @@ class Pool:
 
     def _held_bytes(self, task: Task) -> int:
         is_leaving = self.can_wait_for_swaps and task.placed.usage.swap is Swap.LEAVING
-        return self.kept_bytes(task) if is_leaving else task.used_bytes(self.kind) + self._host_copy_bytes(task)
+        return self.kept_bytes(task) if is_leaving else self._occupied_bytes(task)
 
     def _beyond(self, room_bytes: int, tasks: list[Task]) -> list[Task]:
         excess_bytes = sum(map(self._held_bytes, tasks)) - room_bytes

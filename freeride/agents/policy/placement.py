@@ -111,10 +111,14 @@ class Placement:
             return "waiting: starting tasks any faster would exceed the slowdown budget"
         return None
 
+    def pinned_ahead_bytes(self) -> int:
+        """Host memory that the tasks have pinned and that holds no swap, so they can give it back."""
+        usages = (task.placed.usage for task in self.placed_tasks())
+        return sum(usage.pinned_bytes for usage in usages if usage.swap is Swap.NONE)
+
     def fits_once_unpinned(self, task: Task, among: list[Device]) -> bool:
-        """False if nobody has pinned memory that holds no swap."""
-        usages = (other.placed.usage for other in self.placed_tasks())
-        if not (pinned_bytes := sum(usage.pinned_bytes for usage in usages if usage.swap is Swap.NONE)):
+        """False if there is nothing to unpin."""
+        if not (pinned_bytes := self.pinned_ahead_bytes()):
             return False
         unpinned = replace(self, host_room_bytes=self.host_room_bytes + pinned_bytes)
         return any(unpinned.obstacle(task, device) is None for device in among)

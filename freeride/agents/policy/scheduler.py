@@ -273,8 +273,8 @@ class Scheduler:
     def _share_the_host(self) -> None:
         """Swaps get no share of what the next queued task needs, so that the tasks unpin it."""
         placement, pool = self._placement, self._placement.host_pool()
-        has_pinned = any(task.placed.usage.pinned_bytes for task in self.placed_tasks)
-        heads = self._backlog.heads(set(self.devices)) if has_pinned and self.switch is Switch.ON else []
+        may_unpin = self.switch is Switch.ON and placement.pinned_ahead_bytes() > 0
+        heads = self._backlog.heads(set(self.devices)) if may_unpin else []
         task = next((task for task in heads if placement.fits_once_unpinned(task, placement.candidates(task))), None)
         earlier = self._awaits_unpinning_since_ns
         self._awaits_unpinning_since_ns = {task: earlier.get(task, placement.now_ns)} if task else {}
@@ -361,9 +361,10 @@ class Scheduler:
         for task in self._backlog.heads(open_ids) if tasks is None else tasks:
             among = [device for device in placement.candidates(task) if device.id in open_ids]
             merits = placement.merits(task, among, self._backlog.pinned_to)
-            needs_no_victim = bool(merits) or self._waits_for_unpinning(task, among)
-            to_swap = None if needs_no_victim else placement.swap_victims(task, among)
-            victims = to_swap if needs_no_victim or to_swap is not None else placement.victims(task, among)
+            to_swap = victims = None
+            if not merits and not self._waits_for_unpinning(task, among):
+                to_swap = placement.swap_victims(task, among)
+                victims = placement.victims(task, among) if to_swap is None else to_swap
             yield _Candidate(task, merits, victims, to_swap is not None)
             if victims is not None:
                 return  # nobody behind it may take their room
