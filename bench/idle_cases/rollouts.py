@@ -22,6 +22,7 @@ class Cycle(NamedTuple):
     """A wait and the training after it. Both times count from the sending of the order that ends the wait."""
 
     wait_s: float
+    sent_ns: int
     first_kernel_ns: int
     work_s: float
     losses: list[str]
@@ -50,7 +51,8 @@ class Rollouts:
             raise FreeRideError("the trainer does not answer")
         answer = json.loads(line)
         self._trained_ns = answer["trained_ns"]
-        return Cycle(wait_s, answer["first_kernel_ns"] - sent_ns, (self._trained_ns - sent_ns) / 1e9, answer["losses"])
+        work_s = (self._trained_ns - sent_ns) / 1e9
+        return Cycle(wait_s, sent_ns, answer["first_kernel_ns"] - sent_ns, work_s, answer["losses"])
 
 
 @contextlib.contextmanager

@@ -159,10 +159,23 @@ def _trainer_figures(alone: list[Block], beside: list[Block]) -> dict[str, Any]:
     }
 
 
+def _use_of_a_wait(cycle: Cycle, steps: dict[int, side_task.Step]) -> dict[str, float | None]:
+    """The task's first and last step in a wait show where the rest of the harvest went."""
+    start_ns = cycle.sent_ns - cycle.wait_s * 1e9
+    ends_ns = [step.end_ns for step in steps.values() if start_ns <= step.end_ns <= cycle.sent_ns]
+    return {
+        "wait_s": cycle.wait_s,
+        "steps": len(ends_ns),
+        "to_the_first_step_s": (min(ends_ns) - start_ns) / 1e9 if ends_ns else None,
+        "after_the_last_step_s": (cycle.sent_ns - max(ends_ns)) / 1e9 if ends_ns else None,
+    }
+
+
 def _task_figures(beside: list[Block], step_s: float, free_steps: dict[int, side_task.Step]) -> dict[str, Any]:
     idle_s = sum(cycle.wait_s for block in beside for cycle in block.cycles)
     return side_task.compare([block.task_results for block in beside], free_steps) | {
         "harvest": sum(sum(block.task_steps[: len(block.cycles)]) for block in beside) * step_s / idle_s,
+        "by_wait": [_use_of_a_wait(cycle, block.task_results) for block in beside for cycle in block.cycles],
         "waits_with_side_work": sum(steps > 0 for block in beside for steps in block.task_steps),
         "task_step_s": step_s,
         "attempts": max(block.attempts for block in beside),
