@@ -31,7 +31,7 @@ TRAINERS = {
     # Its usual allocator never gives memory back, so it could only jump once.
     "jax": {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
 }
-PAIRS_AT_ONCE, BLOCKS = 6, 10
+PAIRS_AT_ONCE, WARM_TURNS, TIMED_TURNS = 6, 20, 150
 
 FillTheRoom = Callable[[str, tasks.Order], contextlib.AbstractContextManager[None]]
 
@@ -99,12 +99,12 @@ def _in_turn(number: int) -> tuple[str, str]:
 
 
 def _iteration_rise(pair: dict[str, Child], number: int) -> float:
-    """They take turns at going first. The first block makes their contexts and warms up."""
+    """A virtual core's speed can halve within 50 ms, so the two share one, and take turns of a single iteration."""
     times_s: dict[str, list[float]] = {arm: [] for arm in pair}
-    for block in range(1 + BLOCKS):
-        for arm in _in_turn(number + block):
+    for turn in range(WARM_TURNS + TIMED_TURNS):
+        for arm in _in_turn(number + turn):
             times_s[arm].append(_order(pair[arm], "time"))
-    return sum(times_s["guarded"][1:]) / sum(times_s["plain"][1:]) - 1
+    return sum(times_s["guarded"][WARM_TURNS:]) / sum(times_s["plain"][WARM_TURNS:]) - 1
 
 
 def _costs(starts: dict[str, Callable[[], Child]], pair_count: int) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _costs(starts: dict[str, Callable[[], Child]], pair_count: int) -> dict[str,
         pairs = [{arm: starts[arm]() for arm in _in_turn(number)} for number in range(min(missing, PAIRS_AT_ONCE))]
         children = [child for pair in pairs for child in pair.values()]
         for child in children:
-            _order(child, "ready")
+            _order(child, "use-the-last-core")
         rises += [_iteration_rise(pair, number) for number, pair in enumerate(pairs)]
         common.say(f"{len(rises)} pairs: an iteration takes {statistics.fmean(rises):.2%} longer")
         if len(rises) == pair_count:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -189,8 +190,7 @@ def is_refused(trainer: Any) -> bool:
 
 def timed(trainer: Any) -> float:
     start_s = time.perf_counter()
-    for _ in range(20):
-        trainer.step([])
+    trainer.step([])
     return time.perf_counter() - start_s
 
 
@@ -205,6 +205,8 @@ def serve(trainer: Any) -> None:
         "jump-bytes": jump_bytes,
         "jump": functools.partial(jump, trainer),
         "too-large": lambda: is_refused(trainer),
+        # Autograd's and the driver's threads start later, and inherit it.
+        "use-the-last-core": lambda: os.sched_setaffinity(0, [max(os.sched_getaffinity(0))]),
         "time": lambda: timed(trainer),
         "launch-cost": launch_cost,
     }
