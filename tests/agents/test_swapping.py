@@ -170,7 +170,10 @@ def test_only_a_task_that_can_be_swapped_gets_the_memory_of_a_long_wait():
     node = SwappingNode(room_bytes=3 * G)
     device = node.scheduler.devices[GPU]
     node.submit("function", gpu=25)
-    assert node.runs("large", 25) == [] and "can never fit" in node.reason("large")
+    assert node.runs("large", 25) == [] and "can never fit" in node.reason("function")
+    assert node.reason("large") == (
+        "waiting for GPU memory: it needs 25.0G, and the trainer leaves 3.0G on GPU-a; no wait has freed more so far"
+    )
     assert node.runs("small", 2) == ["small"]
 
     assert node.settle(lendable_bytes=39 * G) == ["small"]
@@ -182,6 +185,18 @@ def test_only_a_task_that_can_be_swapped_gets_the_memory_of_a_long_wait():
         assert node.settle(lent_bytes=0) == ["small"]
         assert node.reason("large") == "swapped out: it fits only in the trainer's long waits"
     assert not node.ended
+
+
+@pytest.mark.parametrize(("iterative", "state"), [(False, State.QUEUED), (True, State.FAILED)])
+def test_a_command_that_runs_out_before_the_first_forecast_waits_for_a_loan(iterative, state):
+    node = SwappingNode(room_bytes=3 * G)
+    node.submit("a", iterative=iterative)
+    assert node.look() == ["a"]
+    assert node.exits("a", code=1, refused_gib=4) is state
+    assert node.look() == []
+    if state is State.QUEUED:
+        assert node.look(lendable_bytes=39 * G, lent_bytes=39 * G) == ["a"] and node.limit_gib("a") == 42
+        assert node.exits("a", code=1, refused_gib=43) is State.FAILED
 
 
 def test_a_task_that_is_still_loading_when_the_loan_ends_is_held_and_keeps_its_limit():

@@ -177,6 +177,11 @@ class Task:
     def can_swap_now(self) -> bool:
         return self.placed.swap_room_bytes > 0 and not self.is_swapped and not self.placed.leaving
 
+    def may_get_more_room(self, device: Device, kind: Memory) -> bool:
+        """With `--lend-memory`, the room is known only once the trainer has had long waits."""
+        lends_memory = kind is Memory.GPU and device.swaps and device.view.is_guarded
+        return lends_memory and self.is_swappable and not device.view.lendable_bytes
+
     def gives_way_to(self, other: "Task") -> bool:
         usage = self.placed.usage
         has_had_its_turn = usage.granted_ns - self.placed.swap_changed_at_ns >= TURN_NS

@@ -50,6 +50,15 @@ def gpu_pool(device: Device, without: Collection[Task] = (), swapped: Collection
     )
 
 
+def _too_large(task: Task, device: Device, pool: Pool) -> str:
+    need = f"waiting for {pool.kind} memory: it needs {format_size(pool.need_bytes(task))}"
+    room = format_size(max(0, pool.most_room_of(task)))
+    where = device.id if pool.kind is Memory.GPU else "this node"
+    if task.may_get_more_room(device, pool.kind):
+        return f"{need}, and the trainer leaves {room} on {where}; no wait has freed more so far"
+    return f"{need}, and can never fit in the {room} that the trainer leaves on {where}"
+
+
 @dataclass
 class Placement:
     devices: dict[str, Device]
@@ -81,11 +90,7 @@ class Placement:
         pools = self.pools([device], without, swapped)
         for pool in pools:
             if (need_bytes := pool.need_bytes(task)) > pool.most_room_of(task):
-                where = device.id if pool.kind is Memory.GPU else "this node"
-                return (
-                    f"waiting for {pool.kind} memory: it needs {format_size(need_bytes)}, and can never fit in the "
-                    f"{format_size(max(0, pool.most_room_of(task)))} that the trainer leaves on {where}"
-                )
+                return _too_large(task, device, pool)
             if need_bytes > pool.room_of(task):
                 return f"waiting for a long wait of the trainer's: only then do {format_size(need_bytes)} fit"
             if need_bytes > pool.room_bytes and need_bytes > pools[-1].spare_bytes():

@@ -159,7 +159,8 @@ def _short_of_memory(task: Task, record: Record, kind: Memory, wanted_bytes: int
         reason = f"over its {kind} memory limit of {format_size(declared_bytes)}: {wanted}"
         return record.moved_to(State.FAILED, reason=reason)
     was_evicted = task.placed.leaving and task.placed.leaving.cause is Cause.EVICTION
-    if not declared_bytes and not was_evicted and wanted_bytes >= NEARLY_ALL * room_bytes:
+    had_all_there_is = wanted_bytes >= NEARLY_ALL * room_bytes and not task.may_get_more_room(task.placed.device, kind)
+    if not declared_bytes and not was_evicted and had_all_there_is:
         reason = f"out of {kind} memory: {wanted}, and the trainer leaves {format_size(room_bytes)}"
         return record.moved_to(State.FAILED, reason=reason)
     # Next time it asks for twice as much, where there is that much.
