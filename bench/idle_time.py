@@ -4,6 +4,7 @@
   memory            that loop with a peak of 73 GiB, 39 of them unused in waits of about 20 s, and a task of 25 GiB
   swap              that task's swap beside a pinned copy and the driver's checkpoint, and what being swappable costs
   unused            the task's speed with no trainer
+  server            what an idle HTTP server of higher priority leaves to that task, and how soon it answers
 
 Sizes are for a card of 80 GiB. On a smaller one they shrink with it, and on a larger one the peak grows, to leave as
 little. The first kernel's lateness is the time from the end of a wait until one small kernel has finished, less the
@@ -19,13 +20,13 @@ from pathlib import Path
 from typing import Any
 
 from harness import common
-from idle_cases import side_task, swaps, table, unused, waits
+from idle_cases import idle_server, side_task, swaps, table, unused, waits
 from pipeline_cases.results import Results
 
 from freeride.errors import FreeRideError
 from freeride.system import devices
 
-CASES = ["rl-torch", "rl-jax", "memory", "swap", "unused"]
+CASES = ["rl-torch", "rl-jax", "memory", "swap", "unused", "server"]
 CARD_GIB, PEAK_GIB, CACHED_GIB, TASK_GIB = 80, 73, 39, 25
 
 
@@ -43,10 +44,10 @@ def _parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=CASES, help="by default all, which takes about half an hour")
     add("--rounds", type=_at_least(1), metavar="N", help="by default 2; memory 1; swap and unused 3, and at least 2")
-    add("--cycles", type=_at_least(2), metavar="N", help="in a round, or swaps; by default 5; memory 4")
+    add("--cycles", type=_at_least(2), metavar="N", help="in a round, or swaps; by default 5; memory 4; server 10")
     add("--short-waits", type=_at_least(0), default=25, metavar="N", help="more of 0.5 s a round, for the lateness")
-    add("--train", type=seconds, default=5.0, metavar="S", help="the length of a training")
-    add("--waits", type=seconds, nargs=2, metavar="S", help="the shortest and longest; by default 3 10; memory 19 21")
+    add("--train", type=seconds, metavar="S", help="the length of a training; by default 5; server 0.5")
+    add("--waits", type=seconds, nargs=2, metavar="S", help="the range; by default 3 10; memory 19 21; server 1 2")
     add("--timing", type=seconds, default=10.0, metavar="S", help="for how long the task's steps are timed")
     add("--max-slowdown", default="1%", metavar="SHARE", help="for the agent")
     add("--out", type=Path, metavar="FILE", help="keep the JSON there, written again after each row")
@@ -62,6 +63,9 @@ def _rows(case: str, gpu: str, options: argparse.Namespace) -> Iterator[dict[str
     pairs = max(2, options.rounds or 3)
     if case == "unused":
         yield {"case": case} | unused.measure(gpu, pairs, options.timing)
+    elif case == "server":
+        measurement = idle_server.Measurement(gpu, options.waits or (1, 2), options.train or 0.5, options.cycles or 10)
+        yield {"case": case} | measurement.run()
     elif case == "swap":
         yield {"case": case} | swaps.time_swaps(gpu, scaled_bytes(TASK_GIB), options.cycles or 5)
         yield {"case": "swappable"} | swaps.time_being_swappable(gpu, scaled_bytes(TASK_GIB), pairs, options.timing)
@@ -71,7 +75,7 @@ def _rows(case: str, gpu: str, options: argparse.Namespace) -> Iterator[dict[str
             plan = waits.Plan(
                 framework="torch",
                 waits_s=options.waits or (19, 21),
-                train_s=options.train,
+                train_s=options.train or 5,
                 rounds=options.rounds or 1,
                 cycles=options.cycles or 4,
                 short_waits=0,
@@ -85,7 +89,7 @@ def _rows(case: str, gpu: str, options: argparse.Namespace) -> Iterator[dict[str
             plan = waits.Plan(
                 framework=case.removeprefix("rl-"),
                 waits_s=options.waits or (3, 10),
-                train_s=options.train,
+                train_s=options.train or 5,
                 rounds=options.rounds or 2,
                 cycles=options.cycles or 5,
                 short_waits=options.short_waits,

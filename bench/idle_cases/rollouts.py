@@ -27,6 +27,10 @@ class Cycle(NamedTuple):
     work_s: float
     losses: list[str]
 
+    @property
+    def wait_start_ns(self) -> int:
+        return self.sent_ns - int(self.wait_s * 1e9)
+
 
 class Rollouts:
     def __init__(self, trainer: Child, connection: socket.socket) -> None:

@@ -35,6 +35,15 @@ def _swap(row: dict[str, Any]) -> list[str]:
     ]
 
 
+def _server(row: dict[str, Any]) -> list[str]:
+    return [
+        f"the batch task keeps {_share(row, 'harvest_kept')} of its harvest",
+        f"a request during a training is answered at most {max(row['answered_after_the_training_s']):.3f} s after it",
+        f"one during a wait takes at most {max(row['answered_in_a_wait_s']):.3f} s",
+        f"attempts {row['attempts']}",
+    ]
+
+
 def cells(row: dict[str, Any]) -> list[str]:
     match row["case"]:
         case "swap":
@@ -43,6 +52,8 @@ def cells(row: dict[str, Any]) -> list[str]:
             figures = [f"a step takes {_share(row, 'cost')} longer"]
         case "unused":
             figures = [f"speed {_share(row, 'speed')}", f"attempts {row['attempts']}"]
+        case "server":
+            figures = _server(row)
         case _:
             figures = _waits(row)
     same = [value for name, value in row.items() if name.endswith("_identical") and value is not None]

@@ -49,6 +49,28 @@ class Block:
     task_results: dict[int, side_task.Step] = field(default_factory=dict)
 
 
+def warm_up(trainer: Rollouts, train_s: float) -> int:
+    """Returns how many steps take `train_s`."""
+    trainer.cycle(0, 3)
+    step_s = trainer.cycle(0, TIMED_STEPS).work_s / TIMED_STEPS
+    return max(1, round(train_s / step_s))
+
+
+def start_the_task(trainer: Rollouts, task: side_task.Queued, wait_s: float, steps: int) -> None:
+    """In waits of the usual length, since the agent forecasts from them."""
+    for _ in range(FEWEST_FOR_A_FORECAST + math.ceil(common.PATIENCE_S / wait_s)):
+        trainer.cycle(wait_s, max(1, steps // 10))
+        common.say(f"starting the task: {task.describe()}")
+        if len(task.steps()) >= side_task.WARM_STEPS:
+            return
+    raise FreeRideError(f"the task did not start: {task.describe()}")
+
+
+def step_ends_ns(cycle: Cycle, steps: dict[int, side_task.Step]) -> list[int]:
+    """Those that lie in the cycle's wait."""
+    return [step.end_ns for step in steps.values() if cycle.wait_start_ns <= step.end_ns <= cycle.sent_ns]
+
+
 class Measurement:
     def __init__(self, gpu: str, plan: Plan) -> None:
         self._gpu = gpu
@@ -86,7 +108,7 @@ class Measurement:
             self._trainer(launched=True) as trainer,
         ):
             self._warm_up(trainer)
-            self._start_the_task(trainer, task)
+            start_the_task(trainer, task, statistics.fmean(plan.waits_s), self._steps)
             for _ in range(SWAPS_TIMED if plan.task_bytes else 0):  # the first is slow, with little pinned yet
                 trainer.cycle(statistics.fmean(plan.waits_s), max(1, self._steps // 10))
             block = self._measure(trainer, round_number, task)
@@ -94,19 +116,8 @@ class Measurement:
         return block
 
     def _warm_up(self, trainer: Rollouts) -> None:
-        trainer.cycle(0, 3)
-        step_s = trainer.cycle(0, TIMED_STEPS).work_s / TIMED_STEPS
-        self._steps = self._steps or max(1, round(self._plan.train_s / step_s))
-
-    def _start_the_task(self, trainer: Rollouts, task: side_task.Queued) -> None:
-        """In waits of the usual length, since the agent forecasts from them."""
-        wait_s = statistics.fmean(self._plan.waits_s)
-        for _ in range(FEWEST_FOR_A_FORECAST + math.ceil(common.PATIENCE_S / wait_s)):
-            trainer.cycle(wait_s, max(1, self._steps // 10))
-            common.say(f"starting the task: {task.describe()}")
-            if len(task.steps()) >= side_task.WARM_STEPS:
-                return
-        raise FreeRideError(f"the task did not start: {task.describe()}")
+        steps = warm_up(trainer, self._plan.train_s)
+        self._steps = self._steps or steps
 
     def _measure(self, trainer: Rollouts, round_number: int, task: side_task.Queued | None) -> Block:
         plan, block, chance = self._plan, Block(), random.Random(round_number)
@@ -161,12 +172,11 @@ def _trainer_figures(alone: list[Block], beside: list[Block]) -> dict[str, Any]:
 
 def _use_of_a_wait(cycle: Cycle, steps: dict[int, side_task.Step]) -> dict[str, float | None]:
     """The task's first and last step in a wait show where the rest of the harvest went."""
-    start_ns = cycle.sent_ns - cycle.wait_s * 1e9
-    ends_ns = [step.end_ns for step in steps.values() if start_ns <= step.end_ns <= cycle.sent_ns]
+    ends_ns = step_ends_ns(cycle, steps)
     return {
         "wait_s": cycle.wait_s,
         "steps": len(ends_ns),
-        "to_the_first_step_s": (min(ends_ns) - start_ns) / 1e9 if ends_ns else None,
+        "to_the_first_step_s": (min(ends_ns) - cycle.wait_start_ns) / 1e9 if ends_ns else None,
         "after_the_last_step_s": (cycle.sent_ns - max(ends_ns)) / 1e9 if ends_ns else None,
     }
 
