@@ -1,9 +1,12 @@
-"""`--lend-silent` and `--lend-memory` on a real GPU, with unmodified PyTorch programs."""
+"""`--lend-silent`, `--lend-memory` and idle tasks on a real GPU, with unmodified PyTorch programs."""
 
 import contextlib
+import re
+import statistics
 import subprocess
 import sys
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -18,12 +21,14 @@ from freeride.store.records import Memory
 from freeride.system import binaries, devices
 from freeride.system.paths import make_private
 from freeride.system.processes import Child
-from tests.helpers import PROGRAMS, eventually, is_gone, task_status
+from tests.helpers import PROGRAMS, ROOT, eventually, is_gone, task_status
+from tests.helpers import trainer as marking_trainer
 from tests.native import test_swap
 
 pytestmark = pytest.mark.gpu
 G, S = 2**30, 10**9
 PROGRAM = str(PROGRAMS / "idle_gpu.py")
+SERVER = str(ROOT / "bench/idle_cases/server.py")
 LAUNCH = ["-m", "freeride", "launch", "--", sys.executable]
 SILENT = ["--lend-silent=200ms", "--max-slowdown=off"]
 
@@ -186,3 +191,29 @@ def test_a_trainers_cache_is_lent_in_its_long_waits(gpu):
         status = task_status(client, task_id)
     assert (status["state"], status["attempts"]) == ("done", 1), status["reason"]
     assert_as_alone(client.logs(task_id), "plain", 4)
+
+
+def test_an_idle_server_hands_its_bubbles_on_and_answers_in_the_next(gpu, paths):
+    client = Client()
+    with running_agent([gpu], "--max-slowdown=off"), marking_trainer(gpu):
+        page = Page(paths.page(gpu))
+        server_id = client.submit([sys.executable, SERVER], gpu_memory="2G", priority=1)
+        port = int(eventually(lambda: re.search(r"port (\d+)\n", client.logs(server_id)), 120)[1])
+        batch_id = client.submit([sys.executable, PROGRAM, "task", "plain", 1], gpu_memory="3G")
+        eventually(lambda: "step 20 " in client.logs(batch_id), 120)
+
+        server, batch = page.slot(1), page.slot(2)
+        server_used_ns, batch_used_ns = server.used_ns, batch.used_ns
+        eventually(lambda: batch.used_ns > batch_used_ns + S)
+        assert server.is_idle and server.used_ns == server_used_ns
+
+        bubbles_waited = []
+        for _ in range(9):
+            eventually(lambda: server.is_idle and page.owner == 2)
+            with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+                count = page.fields.bubble_count
+                connection.request("GET", "/")
+                assert float.fromhex(connection.getresponse().read().decode()) > 0
+                bubbles_waited.append(page.fields.bubble_count - count)
+        assert statistics.median(bubbles_waited) <= 1
+        assert server.used_ns > server_used_ns
