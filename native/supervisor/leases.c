@@ -120,7 +120,7 @@ static void after_lease(enforcer *self, uint64_t now_ns) {
     slot->lease_left = fr_lease_left(0);
     controls_measure_queue(slot);
     /* A preemption in turns with the trainer says nothing about the safety margin that other bubbles need. */
-    bool is_recorded = !self->page->takes_turns || slices_is_long(slot);
+    bool is_recorded = self->page->takes_turns ? slices_is_long(slot) : !slices_is_short(slot);
     self->watch = preemption_begin(self->page, slot, fr_epoch(self->held_word), self->lease_end_ns, is_recorded);
     self->ended = (lease_end){self->watch.closed_ns, !is_recorded || self->watch.closed_ns < self->lease_end_ns};
 }

@@ -3,6 +3,7 @@
 #include "contexts.h"
 
 #define SHORTEST_US 1u
+#define SILENCE_US 256u
 #define LONG_US 16000u
 /* An end that nobody foresees costs the trainer half a slice, so the slice is this small a part of the wait. */
 #define WAIT_PER_SLICE 64u
@@ -29,6 +30,8 @@
 static uint32_t epoch, stream_changes, leases_on_one_stream;
 
 bool slices_is_long(fr_slot *slot) { return slot->slice_us >= LONG_US; }
+
+bool slices_is_short(fr_slot *slot) { return slot->slice_us == SILENCE_US; }
 
 bool slices_is_shortest(fr_slot *slot) { return slot->slice_us == SHORTEST_US; }
 
@@ -64,6 +67,16 @@ static uint32_t overdue_slice_us(fr_page *page, uint64_t now_ns) {
     return slice_us > FR_DEFAULT_SLICE_US ? slice_us : 0;
 }
 
+static unsigned process_count(fr_slot *slot) {
+    unsigned count = 0;
+    for (unsigned i = 0; i < FR_GPU_USERS; i++) count += slot->gpu_users[i].pid != 0;
+    return count;
+}
+
+/* Any launch ends a silence, and then waits for the rest of the task's kernel or slice. A short slice costs little
+ * while one context has the GPU to itself, but several would switch among themselves at each. */
+static uint32_t silence_slice_us(fr_slot *slot) { return process_count(slot) <= 1 ? SILENCE_US : 0; }
+
 static void count_the_streams(fr_slot *slot) {
     if (slot->stream_changes != stream_changes) leases_on_one_stream = 0;
     stream_changes = slot->stream_changes;
@@ -73,19 +86,14 @@ uint64_t slices_in_lease(fr_page *page, fr_slot *slot, uint64_t word, uint64_t n
     leases_on_one_stream += epoch != fr_epoch(word);
     epoch = fr_epoch(word);
     count_the_streams(slot);
-    if (!page->takes_turns) set(page, 0);
+    if (page->silent_epoch == epoch) set(page, silence_slice_us(slot));
+    else if (!page->takes_turns) set(page, 0);
     else if (page->extended_epoch == epoch && !page->is_notified) set(page, overdue_slice_us(page, now_ns));
     else set(page, (uint32_t)page->slice_us);
 
     if (page->time_slices != FR_SLICES_UNTESTED || !slices_is_long(slot) || !slot->lane_count) return FR_FOREVER;
     check_the_effect(page, slot, now_ns);
     return now_ns + CHECK_EVERY_NS;
-}
-
-static unsigned process_count(fr_slot *slot) {
-    unsigned count = 0;
-    for (unsigned i = 0; i < FR_GPU_USERS; i++) count += slot->gpu_users[i].pid != 0;
-    return count;
 }
 
 /* The trainer's longest recent computation between two bubbles. */

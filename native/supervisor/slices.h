@@ -15,6 +15,8 @@ uint64_t slices_in_lease(fr_page *page, fr_slot *slot, uint64_t word, uint64_t n
 uint64_t slices_between_leases(fr_page *page, fr_slot *slot, lease_end ended, bool is_barred, uint64_t now_ns);
 /* The task keeps the GPU for long enough that its work runs as it would alone. */
 bool slices_is_long(fr_slot *slot);
+/* The trainer gets its turn before the task's present kernel has ended. */
+bool slices_is_short(fr_slot *slot);
 /* The task's work barely advances while the trainer computes. */
 bool slices_is_shortest(fr_slot *slot);
 

@@ -24,6 +24,7 @@ from freeride.system.processes import Child
 from tests.helpers import PROGRAMS, ROOT, eventually, is_gone, task_status
 from tests.helpers import trainer as marking_trainer
 from tests.native import test_swap
+from tests.native.test_time_slices import SILENCE_US
 
 pytestmark = pytest.mark.gpu
 G, S = 2**30, 10**9
@@ -103,6 +104,7 @@ def test_a_silent_program_lends_and_its_losses_are_unchanged(gpu, paths):
         losses, page = [trainer.do("train")], Page(paths.page(gpu))
         for order in orders:
             wait_for_side_work()
+            eventually(lambda: page.slot(1).slice_us == SILENCE_US)
             closed_before = page.fields.bubble_count
             losses.append(trainer.do(order))
             assert page.fields.bubble_count > closed_before

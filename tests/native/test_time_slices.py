@@ -20,7 +20,7 @@ from freeride.system import binaries
 from tests.helpers import PROGRAMS, eventually, is_stopped
 
 MS = 10**6
-LONG_US, DEFAULT_US, SHORTEST_US = 64000, 2048, 1
+LONG_US, DEFAULT_US, SILENCE_US, SHORTEST_US = 64000, 2048, 256, 1
 
 
 @pytest.fixture
@@ -51,6 +51,13 @@ def lend(page, seconds, slice_us=LONG_US):
     time.sleep(seconds)
     page.close()
     time.sleep(0.01)
+
+
+def lend_a_silence(page):
+    """As a program's guard and the agent would."""
+    page.fields.programs[0].idle_since_ns = 1
+    assert page.open_silence()
+    page.lend(page.epoch, time.monotonic_ns() + 60_000 * MS)
 
 
 def slice_us():
@@ -174,6 +181,50 @@ def test_a_wait_that_nobody_will_end_has_a_slice_that_grows_with_it(page, start)
         time.sleep(waited_s)
         page.lend(page.epoch, time.monotonic_ns() + 200 * MS)
         eventually(lambda: slice_us() in (expected_us, 2 * expected_us), 5)  # noqa: B023
+
+
+def test_in_a_silence_a_short_slice_lets_the_programs_first_kernel_in(page, start):
+    start(200, 50)
+    page.fields.longest_ns = 500 * MS
+    lend_a_silence(page)
+    eventually(lambda: slice_us() == SILENCE_US, 5)
+    page.end_silence()
+    eventually(lambda: slice_us() != SILENCE_US, 5)
+
+
+@pytest.mark.parametrize("then", ["a bubble", "no trainer"])
+def test_the_slice_of_a_silence_is_not_kept_for_other_idle_time(page, start, then):
+    start(200, 50)
+    lend_a_silence(page)
+    eventually(lambda: slice_us() == SILENCE_US, 5)
+    page.end_silence()
+    if then == "a bubble":
+        page.open(page.epoch, 60_000 * MS)
+        page.announce()
+    else:
+        page.lend(page.open_if_free(), time.monotonic_ns() + 60_000 * MS)
+    eventually(lambda: page.owner == 1 and slice_us() == DEFAULT_US, 5)
+
+
+def test_the_end_of_a_silence_does_not_count_for_the_safety_margin(page, start):
+    """The task's last kernel then runs in turns with the trainer, and takes longer than at a bubble's forecast end."""
+    task = start(200, 50)
+    lend_a_silence(page)
+    eventually(lambda: slice_us() == SILENCE_US, 5)
+    page.end_silence()
+    eventually(lambda: is_stopped(task.pid))
+    eventually(lambda: lend(page, 0.02) or page.last_preemptions(1))
+    assert page.fields.silent_epoch not in [each.epoch for each in page.last_preemptions(1)]
+
+
+def test_in_a_silence_processes_that_share_the_gpu_keep_the_drivers_slice(page, start):
+    """With a short one, the switches between them would take much of their time."""
+    task = start(200, 200, 50, program="computes_in_two_processes")
+    eventually(lambda: lend(page, 0.02) or all(lane.queued_us >= 50_000 for lane in task.slot.lanes[1:3]))
+    lend_a_silence(page)
+    queued_us = task.slot.lanes[1].queued_us
+    eventually(lambda: task.slot.lanes[1].queued_us > queued_us + 50_000)
+    assert slice_us() == DEFAULT_US
 
 
 @pytest.mark.parametrize(
