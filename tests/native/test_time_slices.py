@@ -140,9 +140,14 @@ def test_with_no_bubble_in_sight_a_kernel_is_let_end(page, start, is_paused):
     eventually(lambda: slice_us() == DEFAULT_US, 0.3 if is_paused else 5)
 
 
-def start_with_one_process_stuck(page, start):
-    task = start(200, 60_000_000, 1000, program="computes_in_two_processes")
+def start_two_processes(page, start, *arguments):
+    task = start(*arguments, program="computes_in_two_processes")
     eventually(lambda: lend(page, 0.02) or all(lane.queued_us >= 50_000 for lane in task.slot.lanes[1:3]))
+    return task
+
+
+def start_with_one_process_stuck(page, start):
+    task = start_two_processes(page, start, 200, 60_000_000, 1000)
     eventually(lambda: slice_us() == SHORTEST_US, 2)
     return task
 
@@ -219,8 +224,7 @@ def test_the_end_of_a_silence_does_not_count_for_the_safety_margin(page, start):
 
 def test_in_a_silence_processes_that_share_the_gpu_keep_the_drivers_slice(page, start):
     """With a short one, the switches between them would take much of their time."""
-    task = start(200, 200, 50, program="computes_in_two_processes")
-    eventually(lambda: lend(page, 0.02) or all(lane.queued_us >= 50_000 for lane in task.slot.lanes[1:3]))
+    task = start_two_processes(page, start, 200, 200, 50)
     lend_a_silence(page)
     queued_us = task.slot.lanes[1].queued_us
     eventually(lambda: task.slot.lanes[1].queued_us > queued_us + 50_000)
